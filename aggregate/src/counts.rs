@@ -1,0 +1,141 @@
+//! Exact counts for each binary, added up over recordings.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use etmtrace_capture::BuildId;
+use etmtrace_decode::{BinaryId, BranchKind, Decoded, FileOffset, Images, Location};
+
+/// What makes two mappings the same binary: the build id, or without one the path.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Identity {
+    /// The same code, under whatever paths.
+    BuildId(BuildId),
+    /// A file that has no build id.
+    Path(PathBuf),
+}
+
+impl Identity {
+    /// A recording that lacks the binary's build id takes that of the file found for it.
+    pub fn of(images: &Images<'_>, id: BinaryId) -> Self {
+        let binary = images.recording().binary(id);
+        let build_id = binary.build_id.or_else(|| images.get(id).ok()?.build_id);
+        build_id.map_or_else(|| Self::Path(binary.path.clone()), Self::BuildId)
+    }
+
+    /// The build id, if that is the identity.
+    pub fn build_id(&self) -> Option<BuildId> {
+        if let Self::BuildId(id) = self { Some(*id) } else { None }
+    }
+}
+
+/// Instructions that ran in a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span {
+    /// The first instruction.
+    pub first: FileOffset,
+    /// The last instruction.
+    pub last: FileOffset,
+}
+
+/// One end of a branch, seen from one binary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum End {
+    /// In another binary, or in none.
+    Outside,
+    /// In this binary.
+    Inside(FileOffset),
+}
+
+/// A taken branch with at least one end in the binary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Edge {
+    /// The branch instruction.
+    pub from: End,
+    /// Its target.
+    pub to: End,
+    /// What kind of instruction it is.
+    pub kind: BranchKind,
+}
+
+/// The counts of one binary.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Profile {
+    /// Which binary.
+    pub identity: Identity,
+    /// Its recorded path; of several, the first in sorted order.
+    pub path: PathBuf,
+    /// How many instructions ran in it.
+    pub instructions: u64,
+    /// How often each span ran, sorted.
+    pub spans: Vec<(Span, u64)>,
+    /// How often each branch was taken, sorted.
+    pub edges: Vec<(Edge, u64)>,
+}
+
+/// The profiles of all selected binaries. The order of additions does not matter.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    profiles: BTreeMap<Identity, Profile>,
+}
+
+impl Counts {
+    /// Adds one recording's counts, for the binaries whose recorded path is `selected`.
+    pub fn add(
+        &mut self,
+        images: &Images<'_>,
+        decoded: &Decoded,
+        selected: impl Fn(&Path) -> bool,
+    ) {
+        let binaries = images.recording().binaries();
+        let mut added: Vec<Option<Profile>> = vec![None; binaries.len()];
+        for ((id, ranges), (_, instructions)) in decoded.by_binary().zip(decoded.instructions()) {
+            let path = &binaries[id.index()].path;
+            let spans = ranges.iter().map(|&(range, times)| {
+                (Span { first: range.start.offset, last: range.last }, times)
+            });
+            added[id.index()] = selected(path).then(|| Profile {
+                identity: Identity::of(images, id),
+                path: path.clone(),
+                instructions,
+                spans: spans.collect(),
+                edges: Vec::new(),
+            });
+        }
+        for &(branch, times) in &decoded.branches {
+            let other = branch.to.map(|to| to.binary).filter(|&to| to != branch.from.binary);
+            for id in [branch.from.binary].into_iter().chain(other) {
+                let end = |end: Option<Location>| {
+                    end.filter(|end| end.binary == id)
+                        .map_or(End::Outside, |end| End::Inside(end.offset))
+                };
+                let edge =
+                    Edge { from: end(Some(branch.from)), to: end(branch.to), kind: branch.kind };
+                added[id.index()].iter_mut().for_each(|profile| profile.edges.push((edge, times)));
+            }
+        }
+        added.into_iter().flatten().for_each(|profile| self.add_profile(profile));
+    }
+
+    fn add_profile(&mut self, mut profile: Profile) {
+        if let Some(known) = self.profiles.remove(&profile.identity) {
+            profile.path = profile.path.min(known.path);
+            profile.instructions = profile.instructions.saturating_add(known.instructions);
+            profile.spans.extend(known.spans);
+            profile.edges.extend(known.edges);
+        }
+        add_up(&mut profile.spans);
+        add_up(&mut profile.edges);
+        self.profiles.insert(profile.identity.clone(), profile);
+    }
+
+    /// The binaries in which something ran.
+    pub fn profiles(&self) -> impl Iterator<Item = &Profile> {
+        self.profiles.values()
+    }
+}
+
+/// Sorts `counts`, and leaves one entry for each key.
+pub(crate) fn add_up<K: Ord + Copy>(counts: &mut Vec<(K, u64)>) {
+    etmtrace_decode::merge_counts(counts, u64::saturating_add);
+}

@@ -1,0 +1,221 @@
+//! The ETM rules, in the form that the flow engine takes.
+
+use super::config::ThreadField;
+use super::element::elements;
+use super::flow::{FlowState, Follower};
+use super::speculation::Speculation;
+use super::{Packet, Scanner, parser, scanner};
+use crate::flow::{Input, Sink, Stepper, Walker, Watched};
+use crate::recording::{Piece, Stream, Unit};
+use crate::space::{Moment, View};
+use crate::{Cause, Recording};
+
+pub(crate) struct Etm;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Phase {
+    AwaitingSync,
+    AwaitingInfo,
+    Following,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct State {
+    scanner: Scanner,
+    phase: Phase,
+    flow: FlowState,
+    /// Only for trace units that speculate.
+    speculation: Option<Box<Speculation>>,
+}
+
+/// Whose trace this is.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Threads {
+    tid: Option<u32>,
+    /// In a per-thread recording, the only thread that there can be.
+    owner: Option<u32>,
+    during: std::ops::RangeInclusive<Moment>,
+    /// The memory of a snapshot's core, whatever the context.
+    fixed: Option<View>,
+}
+
+impl Threads {
+    pub(super) fn enter(
+        &mut self,
+        tid: Option<u32>,
+        level: u8,
+        field: ThreadField,
+        walker: &mut Walker<'_, '_, impl Sink>,
+    ) {
+        self.tid = self.owner.or(tid).or(self.tid);
+        match (self.fixed, level, self.tid) {
+            (Some(view), ..) => walker.enter([view]),
+            (None, 0, Some(tid)) => {
+                walker.enter(walker.recording().spaces.views(tid, self.during.clone()))
+            }
+            (None, 0, None) => walker.enter([]),
+            (None, 1, _) if field == ThreadField::Vmid => walker.enter([View::GUEST]),
+            _ => walker.enter([View::KERNEL]),
+        }
+    }
+}
+
+impl State {
+    fn await_sync(&mut self, phase: Phase) {
+        (self.phase, self.flow, self.speculation) = (phase, FlowState::default(), None);
+    }
+
+    #[inline]
+    fn follow(
+        &mut self,
+        packet: Packet,
+        threads: &mut Watched<'_, Threads>,
+        walker: &mut Walker<'_, '_, impl Sink>,
+    ) {
+        let config = self.scanner.config;
+        let start_commits = config.transaction_start_commits();
+        let mut follower =
+            Follower { flow: &mut self.flow, config, threads, walker, derailed: false };
+        let consistent = match (&mut self.speculation, packet) {
+            (speculation, Packet::Discard) => {
+                speculation.iter_mut().for_each(|queue| **queue = Speculation::default());
+                follower.forget_position();
+                true
+            }
+            (Some(speculation), _) => {
+                elements(packet, start_commits, |element| speculation.push(element));
+                speculation
+                    .resolve(packet, config.max_depth, |element| follower.apply(element))
+                    .is_ok()
+            }
+            (None, Packet::Commit(_) | Packet::Cancel { .. } | Packet::Mispredict(_)) => false,
+            (None, _) => {
+                elements(packet, start_commits, |element| follower.apply(element));
+                true
+            }
+        };
+        if follower.derailed || !consistent {
+            if !consistent {
+                walker.lose(Cause::Damaged);
+            }
+            self.await_sync(Phase::AwaitingSync);
+        }
+    }
+}
+
+/// The usual length of each kind of packet; short addresses may have one byte more.
+const LENGTHS: [u8; 256] = {
+    let mut lengths = [0; 256];
+    let mut header = 0;
+    while header < 256 {
+        lengths[header] = match header {
+            0xc0..=0xff
+            | 0x90..=0x92
+            | 0x04
+            | 0x07
+            | 0x10..=0x1f
+            | 0x30..=0x3f
+            | 0x70..=0x80
+            | 0x88 => 1,
+            0x95 | 0x96 | 0x06 | 0x2d..=0x2f | 0x0c | 0x0d => 2,
+            0x9a | 0x9b => 5,
+            0x9d | 0x9e => 9,
+            0x00 => parser::SYNC.len() as u8,
+            _ => 0,
+        };
+        header += 1;
+    }
+    lengths
+};
+
+impl Stepper for Etm {
+    type State = State;
+    type Side = Threads;
+
+    const TICK: Option<u8> = None;
+
+    fn start(_: &Recording, piece: &Piece, stream: &Stream) -> (State, Threads, View) {
+        let Unit::Etm(config) = stream.unit else {
+            unreachable!("only ETM streams get an ETM decoder")
+        };
+        let (scanner, flow) = (Scanner::new(config), FlowState::default());
+        let threads = Threads {
+            tid: piece.thread,
+            owner: piece.thread.filter(|_| piece.is_per_thread),
+            during: piece.during.clone(),
+            fixed: stream.memory,
+        };
+        (
+            State { scanner, phase: Phase::AwaitingSync, flow, speculation: None },
+            threads,
+            View::UNKNOWN_THREAD,
+        )
+    }
+
+    fn find_sync(bytes: &[u8]) -> Option<usize> {
+        scanner::find_sync(bytes)
+    }
+
+    #[inline(always)]
+    fn guess_length(word: u64) -> usize {
+        let header = word as u8;
+        let continues = header.wrapping_sub(0x95) < 2 && word & 0x8000 != 0;
+        usize::from(LENGTHS[usize::from(header)]) + usize::from(continues)
+    }
+
+    #[inline]
+    fn pass_timing(state: &State, _: &mut Threads, bytes: &[u8]) -> Option<usize> {
+        if !matches!(bytes.first(), Some(0x02 | 0x03)) || !state.scanner.is_synced() {
+            return None;
+        }
+        let (rest, _) = parser::packet(bytes, &state.scanner.config).ok()?;
+        Some(bytes.len() - rest.len())
+    }
+
+    fn step(
+        state: &mut State,
+        threads: &mut Watched<'_, Threads>,
+        input: Input<'_>,
+        walker: &mut Walker<'_, '_, impl Sink>,
+    ) -> Option<usize> {
+        let (packet, length) = state.scanner.next(input)?;
+        let bytes = &input.bytes[..length];
+        let without_padding = || bytes.iter().filter(|byte| !matches!(byte, 0x00 | 0x70)).count();
+        match (packet, state.phase) {
+            (Packet::Unsynced, _) => {
+                walker.skip(if walker.gap().is_none() { without_padding() } else { length });
+                return Some(length);
+            }
+            (Packet::Damaged | Packet::Cut, _) => {
+                walker.forbid_caching();
+                if packet == Packet::Damaged {
+                    walker.lose(Cause::Damaged);
+                } else if without_padding() > 0 {
+                    walker.lose(Cause::CutPacket);
+                }
+                state.await_sync(if state.scanner.is_synced() {
+                    Phase::AwaitingInfo
+                } else {
+                    Phase::AwaitingSync
+                });
+            }
+            (Packet::Overflow, _) => {
+                walker.lose(Cause::Overflow);
+                state.await_sync(Phase::AwaitingSync);
+            }
+            (Packet::Sync, Phase::AwaitingSync) => state.phase = Phase::AwaitingInfo,
+            (Packet::TraceInfo { uncommitted }, Phase::AwaitingInfo) => {
+                let depth = state.scanner.config.max_depth;
+                state.speculation =
+                    (depth > 0).then(|| Box::new(Speculation::after_unseen(uncommitted, depth)));
+                state.phase = Phase::Following;
+                state.follow(packet, threads, walker);
+            }
+            (_, Phase::Following) => state.follow(packet, threads, walker),
+            (Packet::Atoms { .. }, Phase::AwaitingInfo) => walker.lose(Cause::Damaged),
+            _ => {}
+        }
+        walker.account_for(length);
+        Some(length)
+    }
+}

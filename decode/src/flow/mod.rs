@@ -1,0 +1,91 @@
+//! Follows control flow through the code, the same way for every protocol.
+//!
+//! A protocol's [`Stepper`] defines what each packet means. Everything fast is a cache of that
+//! stepper, so the result is the same with the cache off, tiny or normal.
+
+mod engine;
+mod graph;
+mod listing;
+mod machine;
+mod parallel;
+mod returns;
+mod seam;
+mod tally;
+mod transitions;
+mod walker;
+mod windows;
+
+use std::hash::Hash;
+
+pub(crate) use graph::Block;
+pub use listing::{Flow, follow};
+pub use parallel::{Cache, Options, count};
+pub use tally::{Branch, Decoded, Range, merge_counts};
+pub(crate) use walker::{Sink, Site, Walker};
+
+use crate::Recording;
+use crate::recording::{Piece, Stream};
+use crate::space::View;
+
+/// The trace from some packet on.
+#[derive(Clone, Copy)]
+pub(crate) struct Input<'a> {
+    pub bytes: &'a [u8],
+    /// Whether nothing follows these bytes.
+    pub is_last: bool,
+}
+
+/// The rules of one trace protocol.
+pub(crate) trait Stepper: 'static {
+    /// What is remembered between packets and recurs, so that it can key the cache.
+    type State: Clone + Eq + Hash + Send;
+    /// What is remembered and does not recur, such as time. Steps that use it are never cached.
+    type Side: Clone + Eq + Send;
+
+    /// The header of a two-byte timing packet too frequent to leave the fast path for.
+    const TICK: Option<u8>;
+
+    /// A decoder that has seen nothing yet.
+    fn start(
+        recording: &Recording,
+        piece: &Piece,
+        stream: &Stream,
+    ) -> (Self::State, Self::Side, View);
+
+    /// The first place in `bytes` where such a decoder can join in.
+    fn find_sync(bytes: &[u8]) -> Option<usize>;
+
+    /// The length of the packet that starts with these little-endian bytes, or 0 for the kinds not
+    /// worth caching. A wrong guess costs only time.
+    fn guess_length(word: u64) -> usize;
+
+    /// If the next packet only tells time, applies it and gives its length.
+    fn pass_timing(state: &Self::State, side: &mut Self::Side, bytes: &[u8]) -> Option<usize>;
+
+    /// Applies the payloads of [`TICK`](Self::TICK) packets.
+    fn tick(_side: &mut Self::Side, _payloads: &[u8]) {}
+
+    /// Applies the next packet and gives its length, or changes nothing if it needs more bytes.
+    fn step(
+        state: &mut Self::State,
+        side: &mut Watched<'_, Self::Side>,
+        input: Input<'_>,
+        walker: &mut Walker<'_, '_, impl Sink>,
+    ) -> Option<usize>;
+
+    /// Reports what is known to have run when the trace ends.
+    fn finish(_state: &mut Self::State, _walker: &mut Walker<'_, '_, impl Sink>) {}
+}
+
+/// Notes whether a step looked at [`Stepper::Side`].
+pub(crate) struct Watched<'a, T> {
+    value: &'a mut T,
+    used: bool,
+}
+
+impl<T> Watched<'_, T> {
+    pub fn get(&mut self) -> &mut T {
+        self.used = true;
+        self.value
+    }
+}

@@ -1,0 +1,74 @@
+//! Checks that an ELF file is the one that ran, and finds its code.
+
+use std::path::Path;
+
+use etmtrace_capture::{BuildId, FileBytes};
+use object::elf::{self, FileHeader32, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::{Endianness, FileKind, Object};
+
+use super::{Image, Segment};
+use crate::{ElfAddress, Protocol};
+
+/// The build id of an ELF file.
+pub(crate) fn build_id(bytes: &[u8]) -> Option<BuildId> {
+    BuildId::new(object::File::parse(bytes).ok()?.build_id().ok()??)
+}
+
+/// Gives the reason if the file is not the code with build id `wanted`.
+pub(super) fn image(
+    path: &Path,
+    bytes: FileBytes,
+    wanted: Option<BuildId>,
+    protocol: Protocol,
+) -> Result<Image, String> {
+    let segments = match FileKind::parse(&*bytes) {
+        Ok(FileKind::Elf32) => code_segments::<FileHeader32<Endianness>>(&bytes, protocol),
+        Ok(FileKind::Elf64) => code_segments::<FileHeader64<Endianness>>(&bytes, protocol),
+        _ => Err("not an ELF file".into()),
+    };
+    let build_id = build_id(&bytes);
+    match (wanted, build_id) {
+        (Some(wanted), Some(found)) if wanted != found => {
+            Err(format!("another build, with build id {found}"))
+        }
+        (Some(_), None) if segments.is_ok() => Err("another build, with no build id".into()),
+        _ => {
+            let segments = segments.map_err(|error| error.to_string())?;
+            Ok(Image { path: path.to_owned(), build_id, bytes, segments, trusted: true })
+        }
+    }
+}
+
+fn code_segments<Header: FileHeader<Endian = Endianness>>(
+    bytes: &[u8],
+    protocol: Protocol,
+) -> Result<Vec<Segment>, Box<dyn std::error::Error>> {
+    let header = Header::parse(bytes)?;
+    let endian = header.endian()?;
+    let machines = match protocol {
+        Protocol::Etm => [elf::EM_AARCH64, elf::EM_ARM],
+        Protocol::IntelPt => [elf::EM_X86_64, elf::EM_386],
+    };
+    if !machines.contains(&header.e_machine(endian)) {
+        return Err("built for another processor".into());
+    }
+    // A separate debug file keeps the build id and the segments, but not their bytes.
+    let is_emptied_code = |section: &Header::SectionHeader| {
+        section.sh_type(endian) == elf::SHT_NOBITS
+            && section.sh_flags(endian).contains(elf::SHF_EXECINSTR)
+    };
+    if header.section_headers(endian, bytes).unwrap_or_default().iter().any(is_emptied_code) {
+        return Err("holds debug information but no code".into());
+    }
+    let mut segments = Vec::new();
+    for segment in header.program_headers(endian, bytes)? {
+        if segment.p_type(endian) == elf::PT_LOAD && segment.p_flags(endian).contains(elf::PF_X) {
+            segment.data(endian, bytes).map_err(|()| "the file is cut off")?;
+            let (start, size) = segment.file_range(endian);
+            let address = ElfAddress(segment.p_vaddr(endian).into());
+            segments.push(Segment { offsets: start..start + size, address });
+        }
+    }
+    if segments.is_empty() { Err("holds no code".into()) } else { Ok(segments) }
+}

@@ -1,0 +1,175 @@
+//! The binaries that a recording names, and their code.
+
+mod disk;
+mod elf;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+pub use disk::DiskLoader;
+pub(crate) use elf::build_id as build_id_of;
+use etmtrace_capture::{BuildId, FileBytes};
+
+use crate::{BinaryId, ElfAddress, FileOffset, Recording};
+
+/// A file that the recording says was mapped.
+#[derive(Clone)]
+pub struct Binary {
+    /// Its path on the recording machine, or a name such as `[vdso]`.
+    pub path: PathBuf,
+    /// Its build id, if the recording has one.
+    pub build_id: Option<BuildId>,
+    pub(crate) origin: Origin,
+}
+
+impl Binary {
+    /// Whether a file found for it cannot be checked, because no build id was recorded.
+    pub fn is_unverifiable(&self) -> bool {
+        matches!(self.origin, Origin::Elf) && self.build_id.is_none()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Origin {
+    /// An ELF file, for the loader to find.
+    Elf,
+    /// The kernel or one of its modules.
+    Kernel,
+    /// Memory with no file behind it.
+    Anonymous,
+    /// A file that came with the trace and its parts that were in memory, or why it is unreadable.
+    Dump(Result<(FileBytes, Vec<Range<u64>>), String>),
+}
+
+/// Finds the files that might be a binary. The decoder checks each one.
+pub trait Loader: Sync {
+    /// Offers files to `accept`, the likeliest first, until it returns true.
+    fn find(&self, binary: &Binary, accept: &mut dyn FnMut(&Path, FileBytes) -> bool);
+}
+
+/// A binary's file.
+pub struct Image {
+    /// Where the file was found.
+    pub path: PathBuf,
+    /// The file's own build id.
+    pub build_id: Option<BuildId>,
+    /// The whole file.
+    pub bytes: FileBytes,
+    segments: Vec<Segment>,
+    /// Whether this is surely the code that ran, so that trace which contradicts it is damaged.
+    pub(crate) trusted: bool,
+}
+
+/// A part of a file that holds code.
+#[derive(Clone, Debug)]
+struct Segment {
+    offsets: Range<u64>,
+    address: ElfAddress,
+}
+
+impl Image {
+    fn segment(&self, offset: FileOffset) -> Option<&Segment> {
+        self.segments.iter().find(|segment| segment.offsets.contains(&offset.0))
+    }
+
+    /// The code from `offset` to the end of its segment.
+    pub(crate) fn code(&self, offset: FileOffset) -> Option<&[u8]> {
+        self.bytes.get(offset.0 as usize..self.segment(offset)?.offsets.end as usize)
+    }
+
+    /// The link-time address of the code at `offset`.
+    pub fn address(&self, offset: FileOffset) -> Option<ElfAddress> {
+        let segment = self.segment(offset)?;
+        Some(segment.address.plus((offset.0 - segment.offsets.start) as i64))
+    }
+}
+
+/// Why a binary has no image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Missing {
+    /// The loader offered no file.
+    NotFound,
+    /// The likeliest file is not the one that ran.
+    Rejected {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The code is generated at run time.
+    Anonymous,
+    /// The code is the kernel's.
+    Kernel,
+}
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotFound => f.write_str("not found"),
+            Self::Rejected { path, reason } => write!(f, "{}: {reason}", path.display()),
+            Self::Anonymous => f.write_str("generated code has no file"),
+            Self::Kernel => f.write_str("kernel code is not supported"),
+        }
+    }
+}
+
+/// A recording's images. Each is loaded when the trace first enters it.
+pub struct Images<'r> {
+    recording: &'r Recording,
+    loader: &'r dyn Loader,
+    loaded: Vec<OnceLock<Result<Image, Missing>>>,
+}
+
+impl<'r> Images<'r> {
+    /// Prepares to load the binaries of `recording` through `loader`.
+    pub fn new(recording: &'r Recording, loader: &'r dyn Loader) -> Self {
+        let loaded = recording.binaries().iter().map(|_| OnceLock::new()).collect();
+        Self { recording, loader, loaded }
+    }
+
+    /// The recording that these images belong to.
+    pub fn recording(&self) -> &'r Recording {
+        self.recording
+    }
+
+    /// A binary's image.
+    pub fn get(&self, id: BinaryId) -> Result<&Image, &Missing> {
+        self.loaded[id.index()].get_or_init(|| self.load(self.recording.binary(id))).as_ref()
+    }
+
+    fn load(&self, binary: &Binary) -> Result<Image, Missing> {
+        let path = binary.path.clone();
+        match &binary.origin {
+            Origin::Elf => self.find_elf(binary),
+            Origin::Kernel => Err(Missing::Kernel),
+            Origin::Anonymous => Err(Missing::Anonymous),
+            Origin::Dump(Err(reason)) => Err(Missing::Rejected { path, reason: reason.clone() }),
+            Origin::Dump(Ok((bytes, parts))) => {
+                let segment = |part: &Range<u64>| Segment {
+                    offsets: part.clone(),
+                    address: ElfAddress(part.start),
+                };
+                let (bytes, segments) = (bytes.clone(), parts.iter().map(segment).collect());
+                Ok(Image { path, build_id: binary.build_id, bytes, segments, trusted: false })
+            }
+        }
+    }
+
+    fn find_elf(&self, binary: &Binary) -> Result<Image, Missing> {
+        let mut outcome = Err(Missing::NotFound);
+        self.loader.find(binary, &mut |path, bytes| {
+            match elf::image(path, bytes, binary.build_id, self.recording.protocol()) {
+                Ok(image) => outcome = Ok(image),
+                Err(reason) if matches!(outcome, Err(Missing::NotFound)) => {
+                    outcome = Err(Missing::Rejected { path: path.to_owned(), reason });
+                }
+                Err(_) => {}
+            }
+            outcome.is_ok()
+        });
+        outcome
+    }
+}

@@ -1,0 +1,67 @@
+//! Which thread ran on a CPU at each time.
+
+/// Without MTC packets, the clock may have missed this many switches.
+const UNSEEN_SWITCHES: usize = 3;
+/// Without any time, this many of the CPU's threads are tried against the trace.
+const UNTIMED_CANDIDATES: usize = 64;
+
+#[derive(Clone, Default)]
+pub(crate) struct Schedule {
+    /// Each thread's turn starts when the one before it leaves, since the kernel turns tracing on
+    /// before it reports the switch-in.
+    turns: Vec<(u64, Option<u32>)>,
+    /// A thread has left, and no switch-in has followed yet.
+    switching: bool,
+    /// The first few distinct threads.
+    threads: Vec<u32>,
+}
+
+impl Schedule {
+    /// The schedule of a per-thread stream.
+    pub fn of_thread(tid: Option<u32>) -> Self {
+        let mut schedule = Self::default();
+        schedule.switch_in(0, tid);
+        schedule
+    }
+
+    pub fn switch_in(&mut self, time: u64, tid: Option<u32>) {
+        match self.turns.last_mut() {
+            None => self.turns.push((0, tid)),
+            Some((_, running)) if self.switching || *running == tid => *running = tid,
+            Some(_) => self.turns.push((time, tid)),
+        }
+        self.switching = false;
+        let is_new =
+            |tid: &u32| self.threads.len() < UNTIMED_CANDIDATES && !self.threads.contains(tid);
+        self.threads.extend(tid.filter(is_new));
+    }
+
+    pub fn switch_out(&mut self, time: u64, tid: Option<u32>, next: Option<u32>) {
+        if self.turns.last().is_none_or(|(_, running)| running.is_none()) {
+            self.switch_in(time, tid);
+        }
+        self.turns.push((time, next));
+        self.switching = true;
+    }
+
+    /// The threads that may be running between two times, in order, each with the part of that
+    /// span that was its turn.
+    pub fn between(
+        &self,
+        earliest: u64,
+        latest: Option<u64>,
+    ) -> impl Iterator<Item = (u32, u64, u64)> {
+        let first = self.turns.partition_point(|&(since, _)| since <= earliest).saturating_sub(1);
+        let latest = latest.unwrap_or(u64::MAX).max(earliest);
+        let turns = (first..self.turns.len()).take(1 + UNSEEN_SWITCHES);
+        turns.take_while(move |&index| self.turns[index].0 <= latest).filter_map(move |index| {
+            let (since, tid) = self.turns[index];
+            let until = self.turns.get(index + 1).map_or(u64::MAX, |&(next, _)| next);
+            Some((tid?, since.max(earliest), until.clamp(earliest, latest)))
+        })
+    }
+
+    pub fn threads(&self) -> &[u32] {
+        &self.threads
+    }
+}

@@ -1,0 +1,219 @@
+//! Where the trace went: what ran in each binary, what was lost, and why.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Write};
+use std::path::{Path, PathBuf};
+
+use etmtrace_aggregate::{Identity, OneLine};
+use etmtrace_decode::{BinaryId, Cause, Decoded, Images, Loss, Missing, Suspect};
+use indicatif::HumanCount;
+
+/// Lists longer than this end in a count of the rest.
+const LISTED: usize = 12;
+
+struct Ran {
+    path: PathBuf,
+    instructions: u64,
+    selected: bool,
+}
+
+/// A cause of loss, in words.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Reason {
+    /// Whether it concerns only a binary that `--binary-filter` leaves out.
+    harmless: bool,
+    text: String,
+    remedy: Option<&'static str>,
+}
+
+#[derive(Default)]
+pub struct Account {
+    trace_bytes: u64,
+    ran: BTreeMap<Identity, Ran>,
+    losses: BTreeMap<Reason, Loss>,
+    suspects: BTreeMap<Suspect, u64>,
+    notes: BTreeSet<String>,
+    /// Every recorded path, and whether the filter selects it.
+    mapped: BTreeMap<PathBuf, bool>,
+}
+
+impl Account {
+    pub fn add(
+        &mut self,
+        images: &Images<'_>,
+        decoded: &Decoded,
+        selected: impl Fn(&Path) -> bool,
+    ) {
+        let recording = images.recording();
+        self.trace_bytes += decoded.trace_bytes;
+        self.mapped.extend(
+            recording.binaries().iter().map(|binary| (binary.path.clone(), selected(&binary.path))),
+        );
+        for (id, instructions) in decoded.instructions() {
+            let binary = recording.binary(id);
+            let new = || Ran { path: binary.path.clone(), instructions: 0, selected: false };
+            let ran = self.ran.entry(Identity::of(images, id)).or_insert_with(new);
+            ran.instructions = ran.instructions.saturating_add(instructions);
+            ran.selected |= selected(&binary.path);
+            if let Some(image) = images.get(id).ok().filter(|_| binary.is_unverifiable()) {
+                let (recorded, used) = (OneLine(&binary.path), OneLine(&image.path));
+                self.note(format!(
+                    "no build id was recorded for {recorded}, so {used} was used unchecked"
+                ));
+            }
+        }
+        for (cause, loss) in decoded.losses.iter() {
+            let harmless =
+                matches!(cause, Cause::NoImage(id) if !selected(&recording.binary(id).path));
+            let is_findable =
+                |id: BinaryId| !matches!(images.get(id), Err(Missing::Kernel | Missing::Anonymous));
+            let remedy =
+                cause.remedy().filter(|_| !harmless && cause.binary().is_none_or(is_findable));
+            let total = self
+                .losses
+                .entry(Reason { harmless, text: describe(cause, images), remedy })
+                .or_default();
+            (total.gaps, total.bytes) =
+                (total.gaps.saturating_add(loss.gaps), total.bytes + loss.bytes);
+        }
+        for (&suspect, count) in &decoded.suspects {
+            *self.suspects.entry(suspect).or_default() += count;
+        }
+    }
+
+    pub fn note(&mut self, note: String) {
+        self.notes.insert(note);
+    }
+
+    /// Whether anything is missing that could have been in the result.
+    pub fn has_loss(&self) -> bool {
+        self.losses.keys().any(|reason| !reason.harmless)
+    }
+
+    /// The cause of an empty result, and its remedy.
+    pub fn why_empty(&self) -> String {
+        let worst = self
+            .losses
+            .iter()
+            .filter(|(reason, _)| !reason.harmless)
+            .max_by_key(|(_, loss)| loss.bytes);
+        let is_filtered = self.mapped.values().any(|selected| !selected);
+        let unselected = |paths: Vec<&PathBuf>| {
+            paths
+                .iter()
+                .take(LISTED)
+                .map(|path| format!("\n  {}", OneLine(path)))
+                .collect::<String>()
+        };
+        match worst {
+            _ if is_filtered && !self.mapped.values().any(|&selected| selected) => {
+                let ran = self.ran.values().map(|ran| &ran.path);
+                let paths = if self.ran.is_empty() { self.mapped.keys().collect() } else { ran.collect() };
+                format!("--binary-filter matches no recorded path; change it to match one of:{}", unselected(paths))
+            }
+            Some((reason, _)) if self.ran.is_empty() || reason.remedy == Cause::NoImage(BinaryId(0)).remedy() => {
+                format!("nothing could be decoded: {}; {}", reason.text, reason.remedy.unwrap_or("see the losses above"))
+            }
+            _ if !self.ran.is_empty() => {
+                let paths = self.ran.values().map(|ran| &ran.path).collect();
+                format!("nothing ran in the binaries that --binary-filter matches; change it to match one of:{}", unselected(paths))
+            }
+            _ if self.trace_bytes == 0 => "the recording holds no trace data; check that the program ran while it was traced".into(),
+            _ if is_filtered => "nothing ran in the binaries that --binary-filter matches; widen it".into(),
+            _ => "the trace holds no instructions; check the recording's address filters and its user and kernel scope".into(),
+        }
+    }
+}
+
+/// A cause, with the binary that it concerns.
+pub fn describe(cause: Cause, images: &Images<'_>) -> String {
+    let mut text = cause.to_string();
+    if let Some(id) = cause.binary() {
+        let binary = images.recording().binary(id);
+        let _ = write!(text, ": {}", OneLine(&binary.path));
+        if let Some(build_id) = binary.build_id {
+            let _ = write!(text, ", build id {build_id}");
+        }
+        if let Err(missing) = images.get(id) {
+            let _ = write!(text, " ({})", OneLine(missing.to_string().as_ref()));
+        }
+    }
+    text
+}
+
+/// A part of a whole as a percentage, never rounded to none or all of it.
+pub fn share(part: u64, whole: u64) -> String {
+    match 100.0 * part as f64 / whole.max(1) as f64 {
+        percent if part > 0 && percent < 0.05 => "<0.1%".into(),
+        percent if part < whole && percent >= 99.95 => ">99.9%".into(),
+        percent => format!("{percent:.1}%"),
+    }
+}
+
+fn list<T>(f: &mut fmt::Formatter<'_>, items: Vec<T>, line: impl Fn(&T) -> String) -> fmt::Result {
+    items.iter().take(LISTED).try_for_each(|item| write!(f, "\n  {}", line(item)))?;
+    match items.len().saturating_sub(LISTED) {
+        0 => Ok(()),
+        more => write!(f, "\n  and {more} more"),
+    }
+}
+
+impl fmt::Display for Account {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let total = self.ran.values().map(|ran| ran.instructions).fold(0, u64::saturating_add);
+        write!(
+            f,
+            "Decoded {} instructions from {} bytes of trace",
+            HumanCount(total),
+            HumanCount(self.trace_bytes)
+        )?;
+        let mut ran: Vec<&Ran> = self.ran.values().collect();
+        ran.sort_by_key(|ran| (!ran.selected, std::cmp::Reverse(ran.instructions)));
+        list(f, ran, |ran| {
+            let (count, remark) = (
+                HumanCount(ran.instructions).to_string(),
+                if ran.selected { "" } else { " (not selected)" },
+            );
+            format!(
+                "{:>6} {count:>15}  {}{remark}",
+                share(ran.instructions, total),
+                OneLine(&ran.path)
+            )
+        })?;
+        for (harmless, heading) in [(false, "Lost"), (true, "Passed over, outside --binary-filter")]
+        {
+            let mut losses: Vec<(&Reason, &Loss)> =
+                self.losses.iter().filter(|(reason, _)| reason.harmless == harmless).collect();
+            losses.sort_by_key(|(_, loss)| std::cmp::Reverse(loss.bytes));
+            if !losses.is_empty() {
+                let bytes = losses.iter().map(|(_, loss)| loss.bytes).sum();
+                write!(
+                    f,
+                    "\n{heading}: {} bytes, {} of the trace",
+                    HumanCount(bytes),
+                    share(bytes, self.trace_bytes)
+                )?;
+            } else if !harmless {
+                write!(f, "\nLost: nothing")?;
+            }
+            list(f, losses, |(reason, loss)| {
+                let share = if loss.bytes > 0 {
+                    share(loss.bytes, self.trace_bytes)
+                } else {
+                    String::new()
+                };
+                let gaps = match loss.gaps {
+                    0 => String::new(),
+                    1 => "1 gap".into(),
+                    gaps => format!("{} gaps", HumanCount(gaps)),
+                };
+                let remedy = reason.remedy.map(|remedy| format!("; {remedy}")).unwrap_or_default();
+                format!("{share:>6} {gaps:>15}  {}{remedy}", reason.text)
+            })?;
+        }
+        self.suspects.iter().try_for_each(|(suspect, &count)| {
+            write!(f, "\nSuspect: {} {suspect}", HumanCount(count))
+        })?;
+        self.notes.iter().try_for_each(|note| write!(f, "\nNote: {note}"))
+    }
+}

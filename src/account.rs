@@ -28,6 +28,8 @@ struct Reason {
 
 #[derive(Default)]
 pub struct Account {
+    /// Whether the inputs are bare trace bytes.
+    pub is_bare: bool,
     trace_bytes: u64,
     ran: BTreeMap<Identity, Ran>,
     losses: BTreeMap<Reason, Loss>,
@@ -106,6 +108,9 @@ impl Account {
                 .collect::<String>()
         };
         match worst {
+            Some(_) if self.mapped.is_empty() && self.is_bare => {
+                "bare trace needs the code that ran; name it with --image FILE@ADDRESS".into()
+            }
             _ if is_filtered && !self.mapped.values().any(|&selected| selected) => {
                 let ran = self.ran.values().map(|ran| &ran.path);
                 let paths = if self.ran.is_empty() { self.mapped.keys().collect() } else { ran.collect() };

@@ -98,6 +98,7 @@ pub fn run(args: &Args) -> Result<()> {
 fn add_inputs(args: &Args, paths: &[PathBuf]) -> Result<Sum> {
     let (loader, selected) = (args.input.loader()?, |path: &Path| args.input.selects(path));
     let mut sum = Sum::default();
+    sum.account.is_bare = args.input.is_bare();
     let mut seen: HashMap<u64, &Path> = HashMap::new();
     for path in paths {
         let input = args.input.open(path)?;

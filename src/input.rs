@@ -8,7 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use etmtrace_capture::FileBytes;
 use etmtrace_capture::perf_data::{self, PerfData};
-use etmtrace_decode::{DiskLoader, FileOffset, Protocol, RawImage, Recording, RunAddress};
+use etmtrace_decode::{
+    DiskLoader, FileOffset, Protocol, RawImage, Recording, RunAddress, parse_number,
+};
 use regex::bytes::Regex;
 
 /// The options that say what to read, shared by every command that reads a recording.
@@ -48,9 +50,7 @@ struct ImageArg {
 impl ImageArg {
     fn parse(text: &str) -> Result<Self> {
         let number = |text: &str| {
-            let hex = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-            let parsed = hex.map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
-            parsed
+            parse_number(text)
                 .with_context(|| format!("`{text}` is not a decimal number; write hex as 0x{text}"))
         };
         let (file, address) =
@@ -90,6 +90,10 @@ impl InputArgs {
                 .with_context(|| format!("cannot read --symdir {}", folder.display()))?;
         }
         Ok(DiskLoader::new(self.symdir.clone()))
+    }
+
+    pub fn is_bare(&self) -> bool {
+        self.raw.is_some()
     }
 
     pub fn selects(&self, path: &Path) -> bool {

@@ -34,6 +34,14 @@ macro_rules! address_methods {
 
 address_methods!(RunAddress, ElfAddress, FileOffset);
 
+/// Reads an address or a size, in decimal or after `0x` in hex.
+pub fn parse_number(text: &str) -> Option<u64> {
+    match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(hex) => u64::from_str_radix(hex, 16).ok(),
+        None => text.parse().ok(),
+    }
+}
+
 /// A binary's index in [`Recording::binaries`](crate::Recording::binaries).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BinaryId(pub u32);

@@ -26,7 +26,7 @@ pub mod pt;
 mod recording;
 mod space;
 
-pub use address::{BinaryId, ElfAddress, FileOffset, Location, RunAddress};
+pub use address::{BinaryId, ElfAddress, FileOffset, Location, RunAddress, parse_number};
 pub use flow::{Branch, Cache, Decoded, Flow, Options, Range, count, follow, merge_counts};
 pub use image::{Binary, DiskLoader, Image, Images, Loader, Missing};
 pub use isa::BranchKind;

@@ -10,6 +10,9 @@ use crate::recording::{Piece, Stream, Unit};
 use crate::space::{Moment, View};
 use crate::{Cause, Recording};
 
+/// What perf and TRBE fill buffers with.
+const PADDING: [u8; 2] = [0x00, 0x70];
+
 pub(crate) struct Etm;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -180,17 +183,16 @@ impl Stepper for Etm {
     ) -> Option<usize> {
         let (packet, length) = state.scanner.next(input)?;
         let bytes = &input.bytes[..length];
-        let without_padding = || bytes.iter().filter(|byte| !matches!(byte, 0x00 | 0x70)).count();
         match (packet, state.phase) {
             (Packet::Unsynced, _) => {
-                walker.skip(if walker.gap().is_none() { without_padding() } else { length });
+                walker.skip(bytes, &PADDING);
                 return Some(length);
             }
             (Packet::Damaged | Packet::Cut, _) => {
                 walker.forbid_caching();
                 if packet == Packet::Damaged {
                     walker.lose(Cause::Damaged);
-                } else if without_padding() > 0 {
+                } else if bytes.iter().any(|byte| !PADDING.contains(byte)) {
                     walker.lose(Cause::CutPacket);
                 }
                 state.await_sync(if state.scanner.is_synced() {

@@ -142,35 +142,36 @@ impl<P: Stepper> Machine<P> {
     fn best_fit(
         &self,
         views: &[View],
-        mut ahead: &[u8],
+        ahead: &[u8],
         code: &mut Code<'_>,
         sink: &mut impl Sink,
     ) -> View {
-        let start = |&view: &View| {
-            let mut machine = self.fork();
-            machine.core.0.view = view;
-            (view, machine, Probe::default())
-        };
-        let mut runners: Vec<(View, Self, Probe)> = views.iter().map(start).collect();
-        while runners.len() > 1 && !ahead.is_empty() {
-            let input = Input { bytes: ahead, is_last: false };
-            let steps = runners.iter_mut().map(|(_, m, probe)| m.step_in_view(input, code, probe));
+        let mut runners: Vec<(View, Self, Probe)> =
+            views.iter().map(|&view| (view, self.fork(), Probe::default())).collect();
+        let mut position = 0;
+        while runners.len() > 1 && position < ahead.len() {
+            let input = Input { bytes: &ahead[position..], is_last: false };
+            let steps = runners.iter_mut().map(|(view, machine, probe)| {
+                // A few instructions between two system calls prove little, so the view is kept.
+                let track = &mut machine.core.0;
+                if position == 0 || track.view.is_same_process(view) || track.rivals.contains(view)
+                {
+                    track.view = *view;
+                }
+                machine.step_in_view(input, code, probe)
+            });
             let Some(length) = steps.flatten().map(|step| step.length).max() else { break };
             if runners.iter().all(|(_, _, probe)| probe.contradicted) {
                 break;
             }
             runners.retain(|(_, _, probe)| !probe.contradicted);
-            if runners.iter().any(|(view, machine, _)| machine.core.0.view != *view) {
-                break;
-            }
-            ahead = &ahead[length..];
+            position += length;
         }
         if runners.iter().filter(|(_, _, probe)| probe.ran).count() > 1 {
             sink.suspect(Suspect::Ambiguous);
         }
         // A view whose binary is missing is never contradicted, but nor does anything bear it out.
-        let is_borne_out =
-            |probe: &Probe| probe.ran && !probe.contradicted && ahead.len() < LOOKAHEAD / 2;
+        let is_borne_out = |probe: &Probe| !probe.found_no_code && position > LOOKAHEAD / 2;
         runners.iter().find(|(_, _, probe)| is_borne_out(probe)).unwrap_or(&runners[0]).0
     }
 

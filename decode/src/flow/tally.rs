@@ -175,7 +175,7 @@ impl Totals {
                 Event::Branch(branch) => decoded.branches.push((branch, count)),
                 Event::Gap(cause) => decoded.losses.add(cause, count, 0),
                 Event::LostByte(cause) => decoded.losses.add(cause, 0, count),
-                Event::Suspect(suspect) => drop(decoded.suspects.insert(suspect, count)),
+                Event::Suspect(suspect) => _ = decoded.suspects.insert(suspect, count),
             }
         }
         decoded

@@ -182,12 +182,17 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
         }
     }
 
-    /// Passes over `bytes` bytes in search of a sync point.
-    pub fn skip(&mut self, bytes: usize) {
+    /// Passes over `bytes` in search of a sync point. Before the first, `padding` is no loss.
+    pub fn skip(&mut self, bytes: &[u8], padding: &[u8]) {
         self.forbid_caching();
-        if bytes > 0 {
-            self.lose(self.track.gap.unwrap_or(Cause::BeforeSync));
-            self.account_for(bytes);
+        let cause = self.track.gap.unwrap_or(Cause::BeforeSync);
+        let lost = match cause {
+            Cause::BeforeSync => bytes.iter().filter(|byte| !padding.contains(byte)).count(),
+            _ => bytes.len(),
+        };
+        if lost > 0 {
+            self.lose(cause);
+            self.account_for(lost);
         }
     }
 

@@ -232,7 +232,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
             BranchKind::IndirectCall if self.flow.tracks_returns => {
                 self.walker.push_return(start.plus(block.length).0)
             }
-            BranchKind::Return if self.flow.tracks_returns => drop(self.walker.pop_return()),
+            BranchKind::Return if self.flow.tracks_returns => _ = self.walker.pop_return(),
             _ => {}
         }
         self.walker.take_indirect(start, block, kind)
@@ -372,10 +372,10 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
             }
             Stop::Before(start, block) => match block.direct_target() {
                 Some((_, distance)) if start.plus(distance) == target => {
-                    drop(self.walker.take_direct(start, &block))
+                    _ = self.walker.take_direct(start, &block)
                 }
                 Some(_) if start.plus(block.length) == target => {
-                    drop(self.walker.fall_through(start, &block))
+                    _ = self.walker.fall_through(start, &block)
                 }
                 Some(_) => self.mismatch(block.start.binary),
                 None => {
@@ -399,10 +399,10 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
         match walk.to(Goal::Block { accepts: &ends_tracing }, place, self.walker) {
             Stop::Before(start, block) => match block.exit {
                 Exit::Direct { conditional: true, .. } => {
-                    drop(self.walker.fall_through(start, &block))
+                    _ = self.walker.fall_through(start, &block)
                 }
-                Exit::Indirect { .. } => drop(self.take_indirect(start, &block)),
-                _ => drop(walk.pass(start, &block, self.walker)),
+                Exit::Indirect { .. } => _ = self.take_indirect(start, &block),
+                _ => _ = walk.pass(start, &block, self.walker),
             },
             Stop::Lost(cause) => self.lose(cause),
             Stop::Reached(_) => unreachable!("the walk had no address to reach"),

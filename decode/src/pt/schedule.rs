@@ -12,6 +12,8 @@ pub(crate) struct Schedule {
     turns: Vec<(u64, Option<u32>)>,
     /// A thread has left, and no switch-in has followed yet.
     switching: bool,
+    /// Whether tracing stays on across switches. Otherwise each is marked by a TSC packet.
+    pub is_continuous: bool,
     /// The first few distinct threads.
     threads: Vec<u32>,
 }
@@ -53,7 +55,11 @@ impl Schedule {
     ) -> impl Iterator<Item = (u32, u64, u64)> {
         let first = self.turns.partition_point(|&(since, _)| since <= earliest).saturating_sub(1);
         let latest = latest.unwrap_or(u64::MAX).max(earliest);
-        let turns = (first..self.turns.len()).take(1 + UNSEEN_SWITCHES);
+        let turns = (first..self.turns.len()).take(if self.is_continuous {
+            1 + UNSEEN_SWITCHES
+        } else {
+            1
+        });
         turns.take_while(move |&index| self.turns[index].0 <= latest).filter_map(move |index| {
             let (since, tid) = self.turns[index];
             let until = self.turns.get(index + 1).map_or(u64::MAX, |&(next, _)| next);

@@ -162,11 +162,10 @@ impl Stepper for Pt {
                 abort_ahead(scanner.clone(), Input { bytes: &input.bytes[length..], ..input })?;
         }
         state.scanner = scanner;
-        let without_padding = || input.bytes[..length].iter().filter(|&&byte| byte != 0).count();
         match packet {
             Packet::Pad => return Some(length),
             Packet::Unsynced => {
-                walker.skip(if walker.gap().is_none() { without_padding() } else { length });
+                walker.skip(&input.bytes[..length], &[0]);
                 return Some(length);
             }
             Packet::Damaged | Packet::Cut => {

@@ -9,11 +9,12 @@ use super::piece::{Framing, Piece};
 use super::side_band::{Buffer, Ring, TraceRecords, path_of};
 use super::{Recording, StreamId, Unit};
 use crate::pt::{Filter, Schedule, Setup, Timing};
-use crate::{BinaryId, Cause, Unsupported};
+use crate::{BinaryId, Cause, Unsupported, parse_number};
 
 const PASS_THROUGH: u64 = 1;
 const BRANCHES: u64 = 1 << 13;
 const NO_TNT: u64 = 1 << 55;
+const CPU_WIDE_SWITCHES: u64 = 3;
 
 #[derive(Default)]
 struct RingRecords<'a> {
@@ -46,10 +47,11 @@ pub(super) fn add_trace(
     };
     recording.filters = filters(&info.filter, recording);
     for (ring, mut records) in by_ring(trace, recording) {
-        let schedule = match ring {
+        let mut schedule = match ring {
             Ring::Thread(tid @ Some(_)) => Schedule::of_thread(tid),
             _ => std::mem::take(&mut records.schedule),
         };
+        schedule.is_continuous = info.switch_source == CPU_WIDE_SWITCHES;
         let setup = Setup {
             return_compression: config & info.no_return_compression_mask == 0,
             timing,
@@ -172,15 +174,14 @@ fn add_pieces(
 fn filters(text: &[u8], recording: &Recording) -> Vec<Filter> {
     let text = String::from_utf8_lossy(text);
     let words: Vec<&str> = text.split([' ', ',', '\n']).filter(|word| !word.is_empty()).collect();
-    let number = |text: &str| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok();
     let parse = |range: &str| {
         let (start, rest) = range.split_once('/')?;
         let (size, path) = rest.split_once('@')?;
-        let (start, path) = (number(start)?, path_of(path.as_bytes()));
+        let (start, path) = (parse_number(start)?, path_of(path.as_bytes()));
         let binary = recording.binaries.iter().position(|binary| binary.path == path)?;
         Some(Filter {
             binary: BinaryId(binary as u32),
-            offsets: start..start.saturating_add(number(size)?),
+            offsets: start..start.saturating_add(parse_number(size)?),
         })
     };
     let ranges = words.chunks_exact(2).filter(|entry| entry[0] == "filter");

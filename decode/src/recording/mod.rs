@@ -3,6 +3,7 @@
 mod chunks;
 mod coresight;
 mod dumps;
+mod ini;
 mod intel_pt;
 mod overlap;
 mod piece;

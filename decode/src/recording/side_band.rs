@@ -162,11 +162,11 @@ impl<'a> SideBand<'a> {
             Record::Mmap(mmap) if mmap.executable => self.map(&mmap),
             Record::Mmap(_) => {}
             Record::Comm { pid, exec: true, .. } => self.spaces.exec(pid),
-            Record::Comm { pid, tid, .. } => drop(self.spaces.add_thread(pid, Some(tid))),
+            Record::Comm { pid, tid, .. } => _ = self.spaces.add_thread(pid, Some(tid)),
             Record::Fork(task) if task.pid == task.tid && task.pid != task.parent_pid => {
                 self.spaces.fork(task.pid, task.parent_pid);
             }
-            Record::Fork(task) => drop(self.spaces.add_thread(task.pid, Some(task.tid))),
+            Record::Fork(task) => _ = self.spaces.add_thread(task.pid, Some(task.tid)),
             Record::Exit(task) => self.spaces.exit(task.pid, task.tid),
             Record::ItraceStart { pid, tid } => {
                 self.spaces.mention_thread(pid, tid);
@@ -252,7 +252,7 @@ impl<'a> CommandSearch<'a> {
                     self.candidate = Some((pid, None));
                 }
             }
-            Record::Fork(task) if task.pid != task.parent_pid => drop(self.forked.insert(task.pid)),
+            Record::Fork(task) if task.pid != task.parent_pid => _ = self.forked.insert(task.pid),
             Record::Mmap(Mmap { pid: Some(pid), path, .. })
                 if path.starts_with(b"/") && !is_anonymous(path) =>
             {

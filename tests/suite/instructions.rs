@@ -168,7 +168,8 @@ fn t32() {
 #[ignore = "needs llvm-19"]
 fn x86_64() {
     let cases = [
-        ("jne back | loop back | jrcxz back | jmp back | call back", "back"),
+        ("jne back | jmp back | call back", "back"),
+        ("loop ahead | jrcxz ahead", "ahead"),
         (
             "jmp *%rax | call *8(%rbx) | ret | ret $8 | syscall | sysretq | iretq | int $0x80 | int3 | lcall *(%rax) | lretq",
             "indirect",

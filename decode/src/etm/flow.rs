@@ -264,7 +264,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
             let distance = stop.0.wrapping_sub(start.0);
             let part = if distance < block.length.into() {
                 self.walker
-                    .cut(&block, isa, distance as u32)
+                    .cut(&block, isa, distance as u16)
                     .filter(|part| u64::from(part.length) == distance)
             } else {
                 (stop > start && block.exit == Exit::Next).then_some(block)
@@ -327,11 +327,11 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
         let mut path = Vec::new();
         while count > 0 {
             let mut block = self.walker.block(start, isa).ok()?;
-            if block.instructions > count {
+            if u32::from(block.instructions) > count {
                 block =
                     self.walker.cut(&block, isa, next.0.checked_sub(start.0)?.try_into().ok()?)?;
             }
-            count = count.checked_sub(block.instructions)?;
+            count = count.checked_sub(block.instructions.into())?;
             path.push((start, block));
             if !matches!(block.exit, Exit::Next | Exit::Waypoint) {
                 return (count == 0).then_some(path);

@@ -9,6 +9,8 @@ use super::{Address, AddressForm, Atoms, Config, Context, Packet};
 
 pub(super) const SYNC: &[u8; 12] = b"\0\0\0\0\0\0\0\0\0\0\0\x80";
 
+pub(super) const FIRST_ATOM_HEADER: u8 = 0xc0;
+
 type Parsed<'a, T> = IResult<&'a [u8], T, ()>;
 
 #[inline]
@@ -19,7 +21,7 @@ pub(super) fn packet<'a>(input: &'a [u8], config: &Config) -> Parsed<'a, Packet>
     let ete = config.is_ete();
     let to_address = |address: Address| Packet::Address { address, context: None };
     match header {
-        0xc0..=0xff => bare(atoms(header)),
+        FIRST_ATOM_HEADER.. => bare(atoms(header)),
         0x90..=0x92 => bare(to_address(matched(header))),
         0x95 | 0x96 => short_address(header == 0x96).map(to_address).parse(rest),
         0x9a | 0x9b => long_address(32, header == 0x9b).map(to_address).parse(rest),

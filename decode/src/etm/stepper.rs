@@ -1,14 +1,14 @@
 //! The ETM rules, in the form that the flow engine takes.
 
 use super::config::ThreadField;
-use super::element::elements;
+use super::element::{Target, elements};
 use super::flow::{FlowState, Follower};
 use super::speculation::Speculation;
-use super::{Packet, Scanner, parser, scanner};
-use crate::flow::{Input, Sink, Stepper, Walker, Watched};
+use super::{Config, Packet, Scanner, parser, scanner};
+use crate::Cause;
+use crate::flow::{Input, Sink, Stepper, Token, Walker, Watched};
 use crate::recording::{Piece, Stream, Unit};
 use crate::space::{Moment, View};
-use crate::{Cause, Recording};
 
 /// What perf and TRBE fill buffers with.
 const PADDING: [u8; 2] = [0x00, 0x70];
@@ -24,7 +24,7 @@ enum Phase {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct State {
-    scanner: Scanner,
+    config: Config,
     phase: Phase,
     flow: FlowState,
     /// Only for trace units that speculate.
@@ -75,7 +75,7 @@ impl State {
         threads: &mut Watched<'_, Threads>,
         walker: &mut Walker<'_, '_, impl Sink>,
     ) {
-        let config = self.scanner.config;
+        let config = self.config;
         let start_commits = config.transaction_start_commits();
         let mut follower =
             Follower { flow: &mut self.flow, config, threads, walker, derailed: false };
@@ -106,53 +106,30 @@ impl State {
     }
 }
 
-/// The usual length of each kind of packet; short addresses may have one byte more.
-const LENGTHS: [u8; 256] = {
-    let mut lengths = [0; 256];
-    let mut header = 0;
-    while header < 256 {
-        lengths[header] = match header {
-            0xc0..=0xff
-            | 0x90..=0x92
-            | 0x04
-            | 0x07
-            | 0x10..=0x1f
-            | 0x30..=0x3f
-            | 0x70..=0x80
-            | 0x88 => 1,
-            0x95 | 0x96 | 0x06 | 0x2d..=0x2f | 0x0c | 0x0d => 2,
-            0x9a | 0x9b => 5,
-            0x9d | 0x9e => 9,
-            0x00 => parser::SYNC.len() as u8,
-            _ => 0,
-        };
-        header += 1;
-    }
-    lengths
-};
-
 impl Stepper for Etm {
+    type Scanner = Scanner;
     type State = State;
     type Side = Threads;
 
     const TICK: Option<u8> = None;
 
-    fn start(_: &Recording, piece: &Piece, stream: &Stream) -> (State, Threads, View) {
+    fn start(piece: &Piece, stream: &Stream) -> (Scanner, State, Threads, View) {
         let Unit::Etm(config) = stream.unit else {
             unreachable!("only ETM streams get an ETM decoder")
         };
-        let (scanner, flow) = (Scanner::new(config), FlowState::default());
+        let state = State {
+            config,
+            phase: Phase::AwaitingSync,
+            flow: FlowState::default(),
+            speculation: None,
+        };
         let threads = Threads {
             tid: piece.thread,
             owner: piece.thread.filter(|_| piece.is_per_thread),
             during: piece.during.clone(),
             fixed: stream.memory,
         };
-        (
-            State { scanner, phase: Phase::AwaitingSync, flow, speculation: None },
-            threads,
-            View::UNKNOWN_THREAD,
-        )
+        (Scanner::new(config), state, threads, View::UNKNOWN_THREAD)
     }
 
     fn find_sync(bytes: &[u8]) -> Option<usize> {
@@ -160,28 +137,46 @@ impl Stepper for Etm {
     }
 
     #[inline(always)]
-    fn guess_length(word: u64) -> usize {
-        let header = word as u8;
-        let continues = header.wrapping_sub(0x95) < 2 && word & 0x8000 != 0;
-        usize::from(LENGTHS[usize::from(header)]) + usize::from(continues)
+    fn token(scanner: &mut Scanner, bytes: &[u8]) -> Option<Token> {
+        let header = *bytes.first().filter(|_| scanner.is_synced())?;
+        if header >= parser::FIRST_ATOM_HEADER {
+            return Some(Token { kind: 1, value: header.into(), length: 1 });
+        }
+        let (packet, length) = scanner.next(Input { bytes, is_last: false })?;
+        let (kind, value) = match packet {
+            Packet::Address { address, context: None } => (2, Target::from(address).0),
+            Packet::SourceAddress(address) => (3, Target::from(address).0),
+            Packet::Exception { at_target, .. } => (4, at_target.into()),
+            Packet::TraceInfo { uncommitted } => (5, uncommitted.into()),
+            Packet::Commit(count) | Packet::CycleCount { commits: count @ 1.., .. } => {
+                (6, u64::from(count) << 8 | u64::from(header))
+            }
+            Packet::CycleCount { .. } => (7, 0),
+            Packet::Sync => (8, 0),
+            Packet::Damaged => return None,
+            _ if length == 1 => (1, header.into()),
+            _ => return None,
+        };
+        (length <= parser::SYNC.len()).then_some(Token { kind, value, length })
     }
 
     #[inline]
-    fn pass_timing(state: &State, _: &mut Threads, bytes: &[u8]) -> Option<usize> {
-        if !matches!(bytes.first(), Some(0x02 | 0x03)) || !state.scanner.is_synced() {
+    fn pass_timing(scanner: &Scanner, _: &mut Threads, bytes: &[u8]) -> Option<usize> {
+        if !matches!(bytes.first(), Some(0x02 | 0x03)) || !scanner.is_synced() {
             return None;
         }
-        let (rest, _) = parser::packet(bytes, &state.scanner.config).ok()?;
+        let (rest, _) = parser::packet(bytes, &scanner.config).ok()?;
         Some(bytes.len() - rest.len())
     }
 
     fn step(
+        scanner: &mut Scanner,
         state: &mut State,
         threads: &mut Watched<'_, Threads>,
         input: Input<'_>,
         walker: &mut Walker<'_, '_, impl Sink>,
     ) -> Option<usize> {
-        let (packet, length) = state.scanner.next(input)?;
+        let (packet, length) = scanner.next(input)?;
         let bytes = &input.bytes[..length];
         match (packet, state.phase) {
             (Packet::Unsynced, _) => {
@@ -195,7 +190,7 @@ impl Stepper for Etm {
                 } else if bytes.iter().any(|byte| !PADDING.contains(byte)) {
                     walker.lose(Cause::CutPacket);
                 }
-                state.await_sync(if state.scanner.is_synced() {
+                state.await_sync(if scanner.is_synced() {
                     Phase::AwaitingInfo
                 } else {
                     Phase::AwaitingSync
@@ -207,7 +202,7 @@ impl Stepper for Etm {
             }
             (Packet::Sync, Phase::AwaitingSync) => state.phase = Phase::AwaitingInfo,
             (Packet::TraceInfo { uncommitted }, Phase::AwaitingInfo) => {
-                let depth = state.scanner.config.max_depth;
+                let depth = state.config.max_depth;
                 state.speculation =
                     (depth > 0).then(|| Box::new(Speculation::after_unseen(uncommitted, depth)));
                 state.phase = Phase::Following;

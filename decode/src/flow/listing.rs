@@ -51,8 +51,7 @@ fn follow_with<P: Stepper, B>(
     recording.read_stream(stream, |item| {
         match item {
             Item::Run { piece, bytes, .. } => {
-                let fresh =
-                    || Cursor::new(recording, &recording.pieces[piece], recording.stream(stream));
+                let fresh = || Cursor::new(&recording.pieces[piece], recording.stream(stream));
                 let carry = carry.get_or_insert_with(|| Carry::new(fresh()));
                 if let Some(start) = carry.resume(bytes, |stretch| lister.decode(stretch)) {
                     let (input, span) = (Input { bytes, is_last: false }, start..bytes.len());

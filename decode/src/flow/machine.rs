@@ -7,26 +7,28 @@ use super::walker::{Code, Sink, Track, Walker};
 use super::{Input, Stepper, Watched};
 use crate::recording::{Piece, Stream};
 use crate::space::View;
-use crate::{Cause, Images, Recording, RunAddress, Suspect};
+use crate::{Cause, Images, RunAddress, Suspect};
 
 /// The most bytes that any step looks at.
 pub(super) const LOOKAHEAD: usize = 1024;
 
-/// All that keys the cache.
+/// What keys the cache of transitions.
 pub(super) type Core<P> = (Track, <P as Stepper>::State);
 
 /// A decoder at rest, which any thread can resume.
 pub(super) struct Cursor<P: Stepper> {
+    scanner: P::Scanner,
     core: Core<P>,
     side: P::Side,
     returns: Vec<u64>,
 }
 
 impl<P: Stepper> Cursor<P> {
-    pub fn new(recording: &Recording, piece: &Piece, stream: &Stream) -> Self {
-        let (state, side, view) = P::start(recording, piece, stream);
+    pub fn new(piece: &Piece, stream: &Stream) -> Self {
+        let (scanner, state, side, view) = P::start(piece, stream);
         Self {
-            core: (Track { view, rivals: Vec::new(), gap: None }, state),
+            scanner,
+            core: (Track { view, rivals: None, gap: None }, state),
             side,
             returns: Vec::new(),
         }
@@ -35,13 +37,19 @@ impl<P: Stepper> Cursor<P> {
 
 impl<P: Stepper> Clone for Cursor<P> {
     fn clone(&self) -> Self {
-        Self { core: self.core.clone(), side: self.side.clone(), returns: self.returns.clone() }
+        Self {
+            scanner: self.scanner.clone(),
+            core: self.core.clone(),
+            side: self.side.clone(),
+            returns: self.returns.clone(),
+        }
     }
 }
 
 impl<P: Stepper> PartialEq for Cursor<P> {
     fn eq(&self, other: &Self) -> bool {
-        (&self.core, &self.side, &self.returns) == (&other.core, &other.side, &other.returns)
+        (&self.scanner, &self.core, &self.side, &self.returns)
+            == (&other.scanner, &other.core, &other.side, &other.returns)
     }
 }
 
@@ -53,6 +61,7 @@ impl<'r> Code<'r> {
 
 /// A decoder at work, tied to one thread's [`Code`].
 pub(super) struct Machine<P: Stepper> {
+    pub scanner: P::Scanner,
     pub core: Core<P>,
     pub side: P::Side,
     pub returns: ReturnStack,
@@ -68,11 +77,17 @@ pub(super) struct Step {
 impl<P: Stepper> Machine<P> {
     pub fn resume(cursor: &Cursor<P>, code: &mut Code<'_>) -> Self {
         let returns = ReturnStack::new(&cursor.returns, &mut code.return_sites);
-        Self { core: cursor.core.clone(), side: cursor.side.clone(), returns }
+        Self {
+            scanner: cursor.scanner.clone(),
+            core: cursor.core.clone(),
+            side: cursor.side.clone(),
+            returns,
+        }
     }
 
     pub fn suspend(self, code: &Code<'_>) -> Cursor<P> {
         Cursor {
+            scanner: self.scanner,
             core: self.core,
             side: self.side,
             returns: self.returns.addresses(&code.return_sites),
@@ -80,7 +95,12 @@ impl<P: Stepper> Machine<P> {
     }
 
     fn fork(&self) -> Self {
-        Self { core: self.core.clone(), side: self.side.clone(), returns: self.returns.clone() }
+        Self {
+            scanner: self.scanner.clone(),
+            core: self.core.clone(),
+            side: self.side.clone(),
+            returns: self.returns.clone(),
+        }
     }
 
     /// Applies the next packet, or changes nothing if that needs more bytes.
@@ -91,14 +111,15 @@ impl<P: Stepper> Machine<P> {
         sink: &mut impl Sink,
     ) -> Option<Step> {
         self.returns.start_journal();
-        let track = &self.core.0;
-        let rivals = if track.rivals.is_empty() && track.view.is_undecided() {
-            self.fork().step_in_view(input, code, &mut Probe::default())?.contested
-        } else {
-            track.rivals.clone()
+        let rivals = match &self.core.0 {
+            Track { rivals: Some(rivals), .. } => rivals.0.clone(),
+            Track { view, .. } if view.is_undecided() => {
+                self.fork().step_in_view(input, code, &mut Probe::default())?.contested
+            }
+            _ => Vec::new(),
         };
         if rivals.is_empty()
-            || P::pass_timing(&self.core.1, &mut self.side.clone(), input.bytes).is_some()
+            || P::pass_timing(&self.scanner, &mut self.side.clone(), input.bytes).is_some()
         {
             return self.step_in_view(input, code, sink);
         }
@@ -107,7 +128,7 @@ impl<P: Stepper> Machine<P> {
             None if input.is_last => input.bytes,
             None => return None,
         };
-        self.core.0.rivals.clear();
+        self.core.0.rivals = None;
         self.core.0.view = self.best_fit(&rivals, ahead, code, sink);
         self.step_in_view(input, code, sink).map(|step| Step { repeatable: false, ..step })
     }
@@ -119,12 +140,12 @@ impl<P: Stepper> Machine<P> {
         sink: &mut impl Sink,
     ) -> Option<Step> {
         let (track, state) = &mut self.core;
-        if let Some(length) = P::pass_timing(state, &mut self.side, input.bytes) {
+        if let Some(length) = P::pass_timing(&self.scanner, &mut self.side, input.bytes) {
             return Some(Step { length, repeatable: false, contested: Vec::new() });
         }
         let mut side = Watched { value: &mut self.side, used: false };
         let mut walker = Walker::new(code, track, &mut self.returns, sink);
-        let length = P::step(state, &mut side, input, &mut walker)?;
+        let length = P::step(&mut self.scanner, state, &mut side, input, &mut walker)?;
         Some(Step {
             length,
             repeatable: walker.repeatable && !side.used,
@@ -154,7 +175,9 @@ impl<P: Stepper> Machine<P> {
             let steps = runners.iter_mut().map(|(view, machine, probe)| {
                 // A few instructions between two system calls prove little, so the view is kept.
                 let track = &mut machine.core.0;
-                if position == 0 || track.view.is_same_process(view) || track.rivals.contains(view)
+                if position == 0
+                    || track.view.is_same_process(view)
+                    || track.rivals.as_ref().is_some_and(|rivals| rivals.0.contains(view))
                 {
                     track.view = *view;
                 }
@@ -195,7 +218,7 @@ impl<'a, 'r, S> Walker<'a, 'r, S> {
         returns: &'a mut ReturnStack,
         sink: &'a mut S,
     ) -> Self {
-        Self { code, track, returns, sink, contested: Vec::new(), repeatable: true }
+        Self { code, track, returns, sink, contested: Vec::new(), repeatable: true, link: None }
     }
 }
 

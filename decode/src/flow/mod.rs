@@ -5,8 +5,11 @@
 
 mod engine;
 mod graph;
+mod interner;
+mod lane;
 mod listing;
 mod machine;
+mod miss;
 mod parallel;
 mod returns;
 mod seam;
@@ -23,7 +26,6 @@ pub use parallel::{Cache, Options, count};
 pub use tally::{Branch, Decoded, Range, merge_counts};
 pub(crate) use walker::{Sink, Site, Walker};
 
-use crate::Recording;
 use crate::recording::{Piece, Stream};
 use crate::space::View;
 
@@ -35,9 +37,21 @@ pub(crate) struct Input<'a> {
     pub is_last: bool,
 }
 
+/// All that a packet means to the flow, however it was compressed.
+#[derive(Clone, Copy)]
+pub(crate) struct Token {
+    /// Tells the meanings of `value` apart; from 1 to 15.
+    pub kind: u8,
+    pub value: u64,
+    /// The packet's length, up to 16.
+    pub length: usize,
+}
+
 /// The rules of one trace protocol.
 pub(crate) trait Stepper: 'static {
-    /// What is remembered between packets and recurs, so that it can key the cache.
+    /// What it takes to find and decompress packets.
+    type Scanner: Clone + Eq + Hash + Send;
+    /// What is remembered of the flow. It recurs, so it can key the cache.
     type State: Clone + Eq + Hash + Send;
     /// What is remembered and does not recur, such as time. Steps that use it are never cached.
     type Side: Clone + Eq + Send;
@@ -46,27 +60,23 @@ pub(crate) trait Stepper: 'static {
     const TICK: Option<u8>;
 
     /// A decoder that has seen nothing yet.
-    fn start(
-        recording: &Recording,
-        piece: &Piece,
-        stream: &Stream,
-    ) -> (Self::State, Self::Side, View);
+    fn start(piece: &Piece, stream: &Stream) -> (Self::Scanner, Self::State, Self::Side, View);
 
     /// The first place in `bytes` where such a decoder can join in.
     fn find_sync(bytes: &[u8]) -> Option<usize>;
 
-    /// The length of the packet that starts with these little-endian bytes, or 0 for the kinds not
-    /// worth caching. A wrong guess costs only time.
-    fn guess_length(word: u64) -> usize;
+    /// Scans the next packet, if it is of a kind worth caching. Otherwise `scanner` is spoilt.
+    fn token(scanner: &mut Self::Scanner, bytes: &[u8]) -> Option<Token>;
 
     /// If the next packet only tells time, applies it and gives its length.
-    fn pass_timing(state: &Self::State, side: &mut Self::Side, bytes: &[u8]) -> Option<usize>;
+    fn pass_timing(scanner: &Self::Scanner, side: &mut Self::Side, bytes: &[u8]) -> Option<usize>;
 
     /// Applies the payloads of [`TICK`](Self::TICK) packets.
     fn tick(_side: &mut Self::Side, _payloads: &[u8]) {}
 
     /// Applies the next packet and gives its length, or changes nothing if it needs more bytes.
     fn step(
+        scanner: &mut Self::Scanner,
         state: &mut Self::State,
         side: &mut Watched<'_, Self::Side>,
         input: Input<'_>,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard};
 
 use super::Stepper;
-use super::engine::{Engine, LANES};
+use super::engine::{Engine, LANES, MAX_DECODED_AT_ONCE};
 use super::machine::Cursor;
 use super::seam::{self, Guess, Seams};
 use super::tally::{Decoded, Totals};
@@ -59,7 +59,7 @@ fn count_with<P: Stepper, S: Slot>(images: &Images<'_>, options: &Options<'_>) -
     let recording = images.recording();
     let (size, threads) = (recording.stored_bytes() as usize, rayon::current_num_threads());
     let chunk_size = options.chunk_size.unwrap_or((size / (4 * threads)).clamp(128 << 10, 2 << 20));
-    let chunks = Chunks::new(recording, chunk_size);
+    let chunks = Chunks::new(recording, chunk_size.min(MAX_DECODED_AT_ONCE));
     let cache = match options.cache {
         Cache::Normal => {
             CacheSize { window_bits: (size / 64).max(2).ilog2().min(18), transitions: 850_000 }
@@ -164,7 +164,7 @@ impl<'r, P: Stepper, S: Slot> Job<'_, 'r, P, S> {
 
     fn fresh_cursor(&self, piece: usize, stream: crate::recording::StreamId) -> Cursor<P> {
         let recording = self.images.recording();
-        Cursor::new(recording, &recording.pieces[piece], recording.stream(stream))
+        Cursor::new(&recording.pieces[piece], recording.stream(stream))
     }
 
     /// Decodes all of `chunk` that does not depend on the chunks before it.

@@ -1,7 +1,6 @@
 //! The return addresses that a trace unit remembers so that it need not send them.
 
-use indexmap::IndexSet;
-use rustc_hash::FxBuildHasher;
+use super::interner::Interner;
 
 /// How many entries a cached window may pop, and push.
 pub(super) const WINDOW_DEPTH: usize = 4;
@@ -12,15 +11,15 @@ const UNKNOWN: u32 = 1;
 
 /// Numbers return addresses, so that a window compares four of them at once. 0 is never used.
 #[derive(Default)]
-pub(super) struct ReturnSites(IndexSet<u64, FxBuildHasher>);
+pub(super) struct ReturnSites(Interner<u64>);
 
 impl ReturnSites {
     fn id(&mut self, address: u64) -> u32 {
-        self.0.insert_full(address).0 as u32 + UNKNOWN + 1
+        self.0.id(&address) + UNKNOWN + 1
     }
 
     fn address(&self, id: u32) -> Option<u64> {
-        id.checked_sub(UNKNOWN + 1).map(|index| self.0[index as usize])
+        id.checked_sub(UNKNOWN + 1).map(|index| *self.0.get(index))
     }
 }
 
@@ -115,20 +114,20 @@ impl ReturnStack {
 
     /// Applies a window's change, if the stack ends in the entries that the window popped.
     #[inline(always)]
-    pub fn apply(&mut self, change: &StackChange, pops: u8, pushes: u8) -> bool {
+    pub fn apply(&mut self, change: &StackChange, pops: usize, pushes: usize) -> bool {
         const MASKS: [u128; 8] = [0, !0 << 96, !0 << 64, !0 << 32, !0, !0, !0, !0];
         let around_top = self.slots.get_mut(self.top.wrapping_sub(WINDOW_DEPTH)..);
         let Some(around_top) = around_top.and_then(|s| s.first_chunk_mut::<{ 3 * WINDOW_DEPTH }>())
         else {
             return false;
         };
-        let pops = usize::from(pops).min(WINDOW_DEPTH);
+        let pops = pops.min(WINDOW_DEPTH);
         let as_number = |ids: &[u32]| ids.iter().rfold(0, |all, &id| all << 32 | u128::from(id));
         if as_number(&around_top[..WINDOW_DEPTH]) & MASKS[pops] != as_number(&change.popped) {
             return false;
         }
         around_top[WINDOW_DEPTH - pops..][..WINDOW_DEPTH].copy_from_slice(&change.pushed);
-        self.top = self.top - pops + usize::from(pushes);
+        self.top = self.top - pops + pushes;
         true
     }
 }

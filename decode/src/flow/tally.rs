@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use indexmap::IndexMap;
-use rustc_hash::FxBuildHasher;
-
 use super::graph::{Block, Graph};
+use super::interner::Interner;
 use super::walker::Sink;
 use crate::{BinaryId, BranchKind, Cause, FileOffset, Location, Losses, RunAddress, Suspect};
 
@@ -64,9 +62,14 @@ impl Decoded {
 }
 
 /// Counted things other than blocks.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Event {
     Branch(Branch),
+    Remark(Remark),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Remark {
     Gap(Cause),
     LostByte(Cause),
     Suspect(Suspect),
@@ -79,55 +82,72 @@ const EVENT_COUNTER: Counter = 1 << 31;
 /// No counter can overflow: each gains at most a few million per byte of trace.
 #[derive(Default)]
 pub(super) struct Tally {
-    blocks: Vec<u64>,
-    events: IndexMap<Event, u64, FxBuildHasher>,
-    /// The counters that the latest step raised, once for each time.
+    events: Interner<Event>,
+    event_counts: Vec<u64>,
+    block_counts: Vec<u64>,
+    /// The counters that the latest step is to raise, once for each time.
     pub log: Vec<Counter>,
 }
 
 impl Tally {
+    #[inline]
     pub fn add(&mut self, counter: Counter, times: u64) {
-        match counter.checked_sub(EVENT_COUNTER) {
-            Some(event) => self.events[event as usize] += times,
-            None => self.blocks[counter as usize] += times,
+        let (counts, index) = match counter.checked_sub(EVENT_COUNTER) {
+            Some(event) => (&mut self.event_counts, event as usize),
+            None => (&mut self.block_counts, counter as usize),
+        };
+        if counts.len() <= index {
+            counts.resize(index + 2, 0);
+        }
+        counts[index] += times;
+    }
+
+    /// Counts the latest step, which is not being cached.
+    pub fn add_log(&mut self) {
+        while let Some(counter) = self.log.pop() {
+            self.add(counter, 1);
         }
     }
 
     fn event(&mut self, event: Event, times: usize) {
-        /// More than any packet that can be cached.
+        /// No longer packet is ever cached.
         const LOGGED: usize = 16;
-        let entry = self.events.entry(event);
-        let counter = EVENT_COUNTER + entry.index() as Counter;
-        *entry.or_default() += times as u64;
-        self.log.extend(std::iter::repeat_n(counter, times.min(LOGGED)));
+        let counter = EVENT_COUNTER + self.events.id(&event);
+        match times {
+            ..=LOGGED => self.log.extend(std::iter::repeat_n(counter, times)),
+            _ => self.add(counter, times as u64),
+        }
     }
 
-    pub fn into_totals(self, graph: &Graph<'_>) -> Totals {
-        let mut ranges = Vec::with_capacity(graph.blocks().len());
-        let mut events: Vec<(Event, u64)> = self.events.into_iter().collect();
-        for (block, &[fell, branched]) in graph.blocks().iter().zip(self.blocks.as_chunks().0) {
-            ranges.push((block.range(), fell + branched));
-            events.extend(
-                block
-                    .local_branch()
-                    .filter(|_| branched > 0)
-                    .map(|branch| (Event::Branch(branch), branched)),
-            );
+    pub fn into_totals(mut self, graph: &Graph<'_>) -> Totals {
+        self.block_counts.resize(2 * graph.len(), 0);
+        let counts = |block: &Block| self.block_counts.as_chunks::<2>().0[block.id as usize];
+        let mut blocks: Vec<&Block> = graph.blocks().collect();
+        blocks.sort_by_cached_key(|block| (block.start, block.length));
+        let mut totals = Totals::default();
+        totals
+            .ranges
+            .extend(blocks.iter().map(|block| (block.range(), counts(block).iter().sum())));
+        let taken = blocks.iter().filter(|block| counts(block)[1] > 0);
+        totals
+            .branches
+            .extend(taken.filter_map(|block| Some((block.local_branch()?, counts(block)[1]))));
+        let local = totals.branches.len();
+        for (&event, &count) in self.events.values().iter().zip(&self.event_counts) {
+            match event {
+                Event::Branch(branch) => totals.branches.push((branch, count)),
+                Event::Remark(remark) => totals.remarks.push((remark, count)),
+            }
         }
-        ranges.sort_unstable_by_key(|&(range, _)| range);
-        events.sort_unstable_by_key(|&(event, _)| event);
-        Totals { ranges, events }
+        totals.branches[local..].sort_unstable_by_key(|&(branch, _)| branch);
+        totals
     }
 }
 
 impl Sink for Tally {
+    #[inline]
     fn ran(&mut self, _: RunAddress, block: &Block, branched: bool) {
-        let counter = 2 * block.id + Counter::from(branched);
-        if self.blocks.len() <= counter as usize {
-            self.blocks.resize(2 * block.id as usize + 2, 0);
-        }
-        self.blocks[counter as usize] += 1;
-        self.log.push(counter);
+        self.log.push(2 * block.id + Counter::from(branched));
     }
 
     fn branched(&mut self, _: RunAddress, _: RunAddress, branch: Branch) {
@@ -135,15 +155,15 @@ impl Sink for Tally {
     }
 
     fn gap(&mut self, cause: Cause) {
-        self.event(Event::Gap(cause), 1);
+        self.event(Event::Remark(Remark::Gap(cause)), 1);
     }
 
     fn lost(&mut self, cause: Cause, bytes: usize) {
-        self.event(Event::LostByte(cause), bytes);
+        self.event(Event::Remark(Remark::LostByte(cause)), bytes);
     }
 
     fn suspect(&mut self, suspect: Suspect) {
-        self.event(Event::Suspect(suspect), 1);
+        self.event(Event::Remark(Remark::Suspect(suspect)), 1);
     }
 }
 
@@ -151,31 +171,37 @@ impl Sink for Tally {
 #[derive(Default)]
 pub(super) struct Totals {
     ranges: Vec<(Range, u64)>,
-    events: Vec<(Event, u64)>,
+    branches: Vec<(Branch, u64)>,
+    remarks: Vec<(Remark, u64)>,
 }
 
 impl Totals {
     /// Counts that, once added, take these back.
     pub fn negated(mut self) -> Self {
         let ranges = self.ranges.iter_mut().map(|(_, count)| count);
-        let events = self.events.iter_mut().map(|(_, count)| count);
-        ranges.chain(events).for_each(|count| *count = count.wrapping_neg());
+        let branches = self.branches.iter_mut().map(|(_, count)| count);
+        let remarks = self.remarks.iter_mut().map(|(_, count)| count);
+        ranges.chain(branches).chain(remarks).for_each(|count| *count = count.wrapping_neg());
         self
     }
 
-    pub fn add(&mut self, other: Self) {
+    pub fn add(&mut self, mut other: Self) {
+        if self.ranges.is_empty() {
+            std::mem::swap(self, &mut other);
+        }
         self.ranges.extend(other.ranges);
-        self.events.extend(other.events);
+        self.branches.extend(other.branches);
+        self.remarks.extend(other.remarks);
     }
 
     pub fn into_decoded(self) -> Decoded {
-        let mut decoded = Decoded { ranges: summed(self.ranges), ..Decoded::default() };
-        for (event, count) in summed(self.events) {
-            match event {
-                Event::Branch(branch) => decoded.branches.push((branch, count)),
-                Event::Gap(cause) => decoded.losses.add(cause, count, 0),
-                Event::LostByte(cause) => decoded.losses.add(cause, 0, count),
-                Event::Suspect(suspect) => _ = decoded.suspects.insert(suspect, count),
+        let (ranges, branches) = rayon::join(|| summed(self.ranges), || summed(self.branches));
+        let mut decoded = Decoded { ranges, branches, ..Decoded::default() };
+        for (remark, count) in summed(self.remarks) {
+            match remark {
+                Remark::Gap(cause) => decoded.losses.add(cause, count, 0),
+                Remark::LostByte(cause) => decoded.losses.add(cause, 0, count),
+                Remark::Suspect(suspect) => _ = decoded.suspects.insert(suspect, count),
             }
         }
         decoded

@@ -1,6 +1,6 @@
 //! What a stepper can do: read code, report that it ran, and admit to gaps.
 
-use super::graph::{Block, Graph};
+use super::graph::{Block, Graph, Link};
 use super::returns::{ReturnSites, ReturnStack};
 use super::tally::Branch;
 use crate::isa::{BranchKind, Exit, Isa};
@@ -27,12 +27,15 @@ pub(crate) struct Site {
     pub kind: BranchKind,
 }
 
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Rivals(pub Vec<View>);
+
 /// The part of a decoder's state that every protocol has.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Track {
     pub view: View,
     /// The views to choose among before the next packet, the likeliest first.
-    pub rivals: Vec<View>,
+    pub rivals: Option<Box<Rivals>>,
     /// Why the trace is not being followed.
     pub gap: Option<Cause>,
 }
@@ -51,6 +54,8 @@ pub(crate) struct Walker<'a, 'r, S> {
     /// The views that would have given another meaning to an address just used.
     pub(super) contested: Vec<View>,
     pub(super) repeatable: bool,
+    /// The address that the last block led to, and how; this spares looking it up.
+    pub(super) link: Option<(RunAddress, Link)>,
 }
 
 impl<'r, S: Sink> Walker<'_, 'r, S> {
@@ -70,14 +75,15 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
     /// Switches to the first of `views`, or to whichever of them the coming trace fits best.
     pub fn enter(&mut self, views: impl IntoIterator<Item = View>) {
         let mut views = views.into_iter();
+        self.link = None;
         self.track.view = views.next().unwrap_or(View::UNKNOWN_THREAD);
-        self.track.rivals.clear();
-        for view in views.filter(|&view| view != self.track.view) {
-            if self.track.rivals.is_empty() {
-                self.track.rivals.push(self.track.view);
-            }
-            if !self.track.rivals.contains(&view) {
-                self.track.rivals.push(view);
+        self.track.rivals = None;
+        let first = self.track.view;
+        for view in views.filter(|&view| view != first) {
+            let rivals =
+                &mut self.track.rivals.get_or_insert_with(|| Box::new(Rivals(vec![first]))).0;
+            if !rivals.contains(&view) {
+                rivals.push(view);
             }
         }
     }
@@ -95,13 +101,17 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
         spaces.locate(view, address)
     }
 
+    #[inline]
     pub fn block(&mut self, start: RunAddress, isa: Isa) -> Result<Block, Cause> {
+        if let Some((_, link)) = self.link.filter(|&(address, _)| address == start) {
+            return self.code.graph.follow(link, isa);
+        }
         let location = self.locate(start)?;
         self.code.graph.block(location, isa, 0)
     }
 
     /// The instructions of `block` that begin less than `distance` bytes into it.
-    pub fn cut(&mut self, block: &Block, isa: Isa, distance: u32) -> Option<Block> {
+    pub fn cut(&mut self, block: &Block, isa: Isa, distance: u16) -> Option<Block> {
         (distance > 0).then(|| self.code.graph.block(block.start, isa, distance).ok())?
     }
 
@@ -124,7 +134,10 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
     pub fn fall_through(&mut self, start: RunAddress, block: &Block) -> RunAddress {
         self.track.gap = None;
         self.sink.ran(start, block, false);
-        start.plus(block.length)
+        let after = start.plus(block.length);
+        self.link =
+            block.continues_locally.then_some((after, Link { block: block.id, taken: false }));
+        after
     }
 
     /// Runs `block` and takes its direct branch, if it ends in one. Gives the next address.
@@ -136,6 +149,7 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
         if block.exits_locally {
             self.track.gap = None;
             self.sink.ran(start, block, true);
+            self.link = Some((target, Link { block: block.id, taken: true }));
         } else {
             let site = self.take_indirect(start, block, kind);
             self.arrive(site, target);
@@ -146,6 +160,7 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
     /// Runs `block`, which then branches to a place that is not known yet.
     pub fn take_indirect(&mut self, start: RunAddress, block: &Block, kind: BranchKind) -> Site {
         self.fall_through(start, block);
+        self.link = None;
         Site { address: start.plus(block.last()), location: block.start.plus(block.last()), kind }
     }
 

@@ -8,7 +8,7 @@ use memmap2::MmapMut;
 
 use super::Stepper;
 use super::returns::{ReturnStack, StackChange, WINDOW_DEPTH};
-use super::transitions::{Key, StateId, Transition, Transitions};
+use super::transitions::{StateIds, Transition, Transitions};
 
 pub(super) const WINDOW: usize = 8;
 
@@ -16,17 +16,27 @@ pub(super) const WINDOW: usize = 8;
 #[repr(C)]
 pub(super) struct Head {
     pub bytes: u64,
-    pub state: StateId,
-    pub next: StateId,
-    pub hits: u64,
-    /// The low half of `hits` when another window last wanted this slot.
-    hits_when_challenged: u32,
+    pub state: StateIds,
+    pub next: StateIds,
+    pub hits: u32,
+    /// The low byte of `hits` when another window last wanted this slot.
+    hits_when_challenged: u8,
     /// The bytes used, with the closing tick packet if there is one.
     pub length: u8,
     /// 1 if the window closes with a tick packet.
     pub ticks: u8,
-    pops: u8,
-    pushes: u8,
+    /// How many addresses it pops, and in the high four bits how many it pushes.
+    depths: u8,
+}
+
+impl Head {
+    fn pops(&self) -> usize {
+        (self.depths & 0xf).into()
+    }
+
+    fn pushes(&self) -> usize {
+        (self.depths >> 4).into()
+    }
 }
 
 /// A window for any trace, on one cache line.
@@ -56,7 +66,7 @@ impl Slot for Head {
     }
 
     fn pack(window: Window) -> Self {
-        debug_assert_eq!((window.head.pops, window.head.pushes), (0, 0));
+        debug_assert_eq!(window.head.depths, 0);
         window.head
     }
 
@@ -72,7 +82,7 @@ impl Slot for Window {
 
     #[inline(always)]
     fn apply(&self, returns: &mut ReturnStack) -> bool {
-        returns.apply(&self.change, self.head.pops, self.head.pushes)
+        returns.apply(&self.change, self.head.pops(), self.head.pushes())
     }
 
     fn pack(window: Window) -> Self {
@@ -86,7 +96,7 @@ impl Slot for Window {
 
 impl Window {
     /// A window that covers no packet yet.
-    pub fn new(state: StateId, bytes: u64) -> Self {
+    pub fn new(state: StateIds, bytes: u64) -> Self {
         Self { head: Head { bytes, state, next: state, ..Head::default() }, ..Self::default() }
     }
 
@@ -100,8 +110,7 @@ impl Window {
         stack: impl Fn(usize) -> u32,
     ) -> bool {
         if step.pops > 0 || !step.pushes.is_empty() {
-            let (old_pops, old_pushes) =
-                (usize::from(self.head.pops), usize::from(self.head.pushes));
+            let (old_pops, old_pushes) = (self.head.pops(), self.head.pushes());
             let kept = old_pushes.saturating_sub(step.pops);
             let pops = old_pops + step.pops.saturating_sub(old_pushes);
             if pops.max(kept + step.pushes.len()) > WINDOW_DEPTH {
@@ -111,29 +120,31 @@ impl Window {
                 self.change.popped[WINDOW_DEPTH - count] = stack(depth);
             }
             self.change.pushed[kept..].iter_mut().zip(step.pushes).for_each(|(to, &id)| *to = id);
-            (self.head.pops, self.head.pushes) = (pops as u8, (kept + step.pushes.len()) as u8);
+            self.head.depths = (pops | (kept + step.pushes.len()) << 4) as u8;
         }
         self.head.length += length as u8;
-        self.head.next = step.next;
+        self.head.next.core = step.next;
         true
     }
 
     /// Hands the hits on to the transitions that the window covers.
     fn fold<P: Stepper>(self, transitions: &mut Transitions<P>) {
         let Head { bytes, state, hits, length, ticks, .. } = self.head;
-        let mut replay = Self::new(state, bytes);
+        let (mut replay, bytes) = (Self::new(state, bytes), bytes.to_le_bytes());
+        let mut scanner = transitions.scanners.get(state.scanner).clone();
         while replay.head.length + 2 * ticks < length {
-            let rest = bytes >> (8 * replay.head.length);
-            let (packet, before) = (P::guess_length(rest), replay);
-            let stack = |depth: usize| match depth.checked_sub(before.head.pushes.into()) {
-                None => before.change.pushed[usize::from(before.head.pushes) - 1 - depth],
-                Some(below) => {
-                    self.change.popped[WINDOW_DEPTH - 1 - usize::from(before.head.pops) - below]
-                }
+            let Self { head, change } = replay;
+            let stack = |depth: usize| match depth.checked_sub(head.pushes()) {
+                None => change.pushed[head.pushes() - 1 - depth],
+                Some(below) => self.change.popped[WINDOW_DEPTH - 1 - head.pops() - below],
             };
-            let step =
-                transitions.take(Key::new(replay.head.next, rest.into(), packet), hits, stack);
-            replay.extend(packet, &step.expect("a window's transitions outlive it"), stack);
+            let token = P::token(&mut scanner, &bytes[head.length.into()..])
+                .expect("the window was made of tokens");
+            let step = transitions
+                .find(head.next.core, token, stack)
+                .expect("a window's transitions outlive it");
+            *step.hits += hits;
+            replay.extend(token.length, &step, stack);
         }
     }
 }
@@ -183,16 +194,17 @@ impl<S: Slot> Windows<S> {
         }
     }
 
-    /// Moves every hit into `transitions` and forgets the windows.
-    pub fn drain_into<P: Stepper>(&mut self, transitions: &mut Transitions<P>) {
+    /// Adds every hit to `transitions`. The windows must not be used again.
+    pub fn fold_into<P: Stepper>(&mut self, transitions: &mut Transitions<P>) {
         for slot in self.table().slots {
             if slot.head().hits > 0 {
                 slot.unpack().fold(transitions);
             }
-            if slot.head().state != 0 {
-                *slot = S::zeroed();
-            }
         }
+    }
+
+    pub fn clear(&mut self) {
+        self.table().slots.fill(S::zeroed());
     }
 }
 
@@ -203,18 +215,41 @@ pub(super) struct Table<'a, S> {
 
 impl<S: Slot> Table<'_, S> {
     #[inline(always)]
-    pub fn slot(&mut self, state: StateId, bytes: u64) -> &mut S {
+    fn index(&self, state: StateIds, bytes: u64) -> usize {
         let mixed = bytes.wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            ^ u64::from(state).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
-        &mut self.slots[(mixed >> self.shift) as usize]
+            ^ bytemuck::cast::<StateIds, u64>(state).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
+        (mixed >> self.shift) as usize
+    }
+
+    /// Gives a window's slot, and asks the processor to fetch it.
+    #[inline(always)]
+    pub fn prefetch(&self, state: StateIds, bytes: u64) -> usize {
+        let index = self.index(state, bytes);
+        let _slot = self.slots.as_ptr().wrapping_add(index);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has SSE, and a prefetch neither reads nor faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_slot.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch neither reads nor faults.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _slot, options(nostack, readonly, preserves_flags));
+        }
+        index
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, index: usize) -> Option<&mut S> {
+        self.slots.get_mut(index)
     }
 
     /// Stores `window`, unless the slot's holder has been used since the last such attempt.
     pub fn offer<P: Stepper>(&mut self, window: Window, transitions: &mut Transitions<P>) {
-        let slot = self.slot(window.head.state, window.head.bytes);
+        let slot = &mut self.slots[self.index(window.head.state, window.head.bytes)];
         let holder = slot.head();
-        if holder.hits as u32 != holder.hits_when_challenged {
-            holder.hits_when_challenged = holder.hits as u32;
+        if holder.hits as u8 != holder.hits_when_challenged {
+            holder.hits_when_challenged = holder.hits as u8;
             return;
         }
         if holder.hits > 0 {

@@ -16,7 +16,7 @@ pub(super) fn exit(word: u32, waits: bool) -> Exit {
 }
 
 /// The PC reads as eight bytes ahead.
-fn distance(word: u32) -> i64 {
+fn distance(word: u32) -> i32 {
     8 + 4 * signed(word, 24)
 }
 
@@ -24,7 +24,7 @@ fn unconditional(word: u32) -> Exit {
     match word >> 24 {
         // BLX with a label
         0xfa | 0xfb => {
-            let distance = distance(word) + 2 * i64::from(field(word, 24, 1));
+            let distance = distance(word) + 2 * field(word, 24, 1) as i32;
             Exit::Direct { kind: Call, distance, conditional: false, exchanges: true }
         }
         // RFE

@@ -65,7 +65,7 @@ pub(crate) enum Exit {
     /// To the next instruction, but the trace may remark on it: ISB, WFI, TSTART, a move to CR3.
     Waypoint,
     /// By `distance` from the instruction's own address. `exchanges` swaps A32 and T32.
-    Direct { kind: BranchKind, distance: i64, conditional: bool, exchanges: bool },
+    Direct { kind: BranchKind, distance: i32, conditional: bool, exchanges: bool },
     /// To an address that only the trace knows.
     Indirect { kind: BranchKind, conditional: bool },
     /// VMLAUNCH or VMRESUME.
@@ -73,7 +73,7 @@ pub(crate) enum Exit {
 }
 
 impl Exit {
-    fn direct(kind: BranchKind, distance: i64) -> Self {
+    fn direct(kind: BranchKind, distance: i32) -> Self {
         Self::Direct {
             kind,
             distance,
@@ -141,6 +141,6 @@ fn field(word: u32, low: u32, width: u32) -> u32 {
 }
 
 /// The low `width` bits of `value`, as a signed number.
-fn signed(value: u32, width: u32) -> i64 {
-    i64::from((value << (32 - width)) as i32 >> (32 - width))
+fn signed(value: u32, width: u32) -> i32 {
+    (value << (32 - width)) as i32 >> (32 - width)
 }

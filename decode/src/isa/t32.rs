@@ -32,7 +32,7 @@ pub(super) fn instructions(
 }
 
 /// The PC reads as four bytes ahead.
-fn distance(halfwords: i64) -> i64 {
+fn distance(halfwords: i32) -> i32 {
     4 + 2 * halfwords
 }
 
@@ -42,7 +42,7 @@ fn narrow(half: u32, waits: bool) -> Exit {
         0xe000..=0xe7ff => Exit::direct(Jump, distance(signed(half, 11))),
         // CBZ and CBNZ
         _ if half & 0xf500 == 0xb100 => {
-            Exit::direct(Conditional, distance((field(half, 9, 1) << 5 | field(half, 3, 5)).into()))
+            Exit::direct(Conditional, distance((field(half, 9, 1) << 5 | field(half, 3, 5)) as i32))
         }
         // BX LR; MOV PC, LR; POP with the PC
         0x4770..=0x4777 | 0x46f7 | 0xbd00..=0xbdff => Exit::indirect(Return),
@@ -111,7 +111,7 @@ fn branch_or_control(first: u32, second: u32, word_aligned: bool, waits: bool) -
 
 /// LE and LETP branch back; WLS and WLSTP skip a loop that runs no times.
 fn low_overhead_loop(first: u32, second: u32) -> Exit {
-    let halfwords = i64::from(second & 0x7fe | field(second, 11, 1));
+    let halfwords = (second & 0x7fe | field(second, 11, 1)) as i32;
     match (first, second >> 12) {
         (0xf00f | 0xf01f | 0xf02f, 0xc) => Exit::direct(Conditional, distance(-halfwords)),
         (0xf000..=0xf04f, 0xc) => Exit::direct(Conditional, distance(halfwords)),

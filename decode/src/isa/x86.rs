@@ -53,7 +53,7 @@ fn with_rex2(code: &[u8]) -> Option<(u8, Exit)> {
 }
 
 fn exit(instruction: &Instruction) -> Exit {
-    let distance = || instruction.near_branch_target().wrapping_sub(instruction.ip()) as i64;
+    let distance = || instruction.near_branch_target().wrapping_sub(instruction.ip()) as i32;
     match instruction.flow_control() {
         FlowControl::Next if is_move_to_cr3(instruction) => Exit::Waypoint,
         // A fault or a transaction abort shows in the trace as an asynchronous event.

@@ -41,7 +41,7 @@ struct Detour {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct FlowState {
+pub(crate) struct FlowState {
     position: Position,
     detour: Option<Detour>,
     fup: Fup,
@@ -441,7 +441,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
         match self.flow.walk().to(Goal::Address(address), place, self.walker) {
             Stop::Reached(place) => {
                 self.flow.position =
-                    Position::At(Place { known: place.known + u32::from(has_run), ..place });
+                    Position::At(Place { known: place.known + u16::from(has_run), ..place });
             }
             Stop::Lost(cause) => self.lose(cause),
             Stop::Before(..) => unreachable!("the dry walk got further"),

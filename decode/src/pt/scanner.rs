@@ -26,6 +26,10 @@ impl Scanner {
         self.synced
     }
 
+    pub fn is_in_block(&self) -> bool {
+        self.item_size > 0
+    }
+
     /// Gives up on the packets before the next PSB.
     pub fn unsync(&mut self) {
         *self = Self::default();

@@ -4,10 +4,10 @@ use std::ops::{Range, RangeInclusive};
 
 use super::flow::{FlowState, Follower};
 use super::{Clock, Packet, Scanner, Schedule, Timing, find_psb, parser};
-use crate::flow::{Input, Sink, Stepper, Walker, Watched};
+use crate::flow::{Input, Sink, Stepper, Token, Walker, Watched};
 use crate::recording::{Piece, Stream, StreamId, Unit};
 use crate::space::{Moment, View};
-use crate::{BinaryId, Cause, Recording, RunAddress};
+use crate::{BinaryId, Cause, RunAddress};
 
 pub(crate) struct Pt;
 
@@ -23,12 +23,6 @@ pub(crate) struct Setup {
 pub(crate) struct Filter {
     pub binary: BinaryId,
     pub offsets: Range<u64>,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct State {
-    scanner: Scanner,
-    flow: FlowState,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -66,22 +60,6 @@ impl Unit {
     }
 }
 
-/// The length of the packets that move the flow, by their first byte.
-const LENGTHS: [u8; 256] = {
-    let mut lengths = [0; 256];
-    let mut header = 0;
-    while header < 256 {
-        lengths[header] = match (header & 0x1f, header) {
-            (_, 0x02) => 0,
-            (_, 0x99) => 2,
-            (0x0d | 0x01 | 0x1d, _) => [1, 3, 5, 7, 7, 0, 9, 0][header >> 5],
-            _ => 1 - header as u8 % 2,
-        };
-        header += 1;
-    }
-    lengths
-};
-
 /// If a transaction aborts right after the next address packet, the address where it did.
 /// `None` asks for more bytes.
 fn abort_ahead(mut scanner: Scanner, mut input: Input<'_>) -> Option<Option<RunAddress>> {
@@ -105,17 +83,18 @@ fn abort_ahead(mut scanner: Scanner, mut input: Input<'_>) -> Option<Option<RunA
 }
 
 impl Stepper for Pt {
-    type State = State;
+    type Scanner = Scanner;
+    type State = FlowState;
     type Side = Side;
 
     const TICK: Option<u8> = Some(parser::MTC);
 
-    fn start(_: &Recording, piece: &Piece, stream: &Stream) -> (State, Side, View) {
+    fn start(piece: &Piece, stream: &Stream) -> (Scanner, FlowState, Side, View) {
         let setup = stream.unit.pt();
         let flow = FlowState::new(setup.return_compression, stream.memory.is_some());
         let clock = Clock::new(setup.timing, piece.reference);
         let side = Side { clock, stream: stream.id, during: piece.during.clone() };
-        (State { scanner: Scanner::default(), flow }, side, stream.memory.unwrap_or(View::KERNEL))
+        (Scanner::default(), flow, side, stream.memory.unwrap_or(View::KERNEL))
     }
 
     fn find_sync(bytes: &[u8]) -> Option<usize> {
@@ -123,19 +102,33 @@ impl Stepper for Pt {
     }
 
     #[inline(always)]
-    fn guess_length(word: u64) -> usize {
-        match word as u16 {
-            // A long TNT, or a PIP
-            0xa302 | 0x4302 => 8,
-            header => LENGTHS[usize::from(header as u8)].into(),
+    fn token(scanner: &mut Scanner, bytes: &[u8]) -> Option<Token> {
+        let header =
+            *bytes.first().filter(|&&header| scanner.is_synced() && header != parser::MTC)?;
+        if header & 1 == 0 && header > 2 && !scanner.is_in_block() {
+            return Some(Token { kind: 1, value: (header >> 1).into(), length: 1 });
         }
+        let (packet, length) = scanner.next(Input { bytes, is_last: false })?;
+        // The length tells an address of 0 from none.
+        let (kind, value) = match packet {
+            Packet::Tnt(bits) => (1, bits.0),
+            Packet::Tip(ip) => (2, ip.value),
+            Packet::TipPgd(ip) => (3, ip.value),
+            Packet::Fup(ip) => (4, ip.value),
+            Packet::Pip { guest, .. } => (5, guest.into()),
+            Packet::ModeExec { bits, .. } => (6, bits.into()),
+            Packet::Pad => (7, 0),
+            Packet::Psb => (8, 0),
+            _ => return None,
+        };
+        Some(Token { kind, value, length })
     }
 
     #[inline]
-    fn pass_timing(state: &State, side: &mut Side, bytes: &[u8]) -> Option<usize> {
+    fn pass_timing(scanner: &Scanner, side: &mut Side, bytes: &[u8]) -> Option<usize> {
         let may_be_timing =
             |&header: &u8| header & 3 == 3 || matches!(header, 0x02 | 0x19 | parser::MTC);
-        if !bytes.first().is_some_and(may_be_timing) || !state.scanner.is_synced() {
+        if !bytes.first().is_some_and(may_be_timing) || !scanner.is_synced() {
             return None;
         }
         let (rest, packet) = parser::packet(bytes, 0).ok()?;
@@ -148,20 +141,21 @@ impl Stepper for Pt {
     }
 
     fn step(
-        state: &mut State,
+        scanner: &mut Scanner,
+        flow: &mut FlowState,
         side: &mut Watched<'_, Side>,
         input: Input<'_>,
         walker: &mut Walker<'_, '_, impl Sink>,
     ) -> Option<usize> {
-        let mut scanner = state.scanner.clone();
-        let (mut packet, length) = scanner.next(input)?;
+        let mut scanned = scanner.clone();
+        let (mut packet, length) = scanned.next(input)?;
         let mut aborted_at = None;
-        if state.flow.in_transaction() && matches!(packet, Packet::Tip(_)) {
+        if flow.in_transaction() && matches!(packet, Packet::Tip(_)) {
             walker.forbid_caching();
             aborted_at =
-                abort_ahead(scanner.clone(), Input { bytes: &input.bytes[length..], ..input })?;
+                abort_ahead(scanned.clone(), Input { bytes: &input.bytes[length..], ..input })?;
         }
-        state.scanner = scanner;
+        *scanner = scanned;
         match packet {
             Packet::Pad => return Some(length),
             Packet::Unsynced => {
@@ -170,13 +164,12 @@ impl Stepper for Pt {
             }
             Packet::Damaged | Packet::Cut => {
                 walker.forbid_caching();
-                state.flow.settle(walker);
+                flow.settle(walker);
                 walker.lose(if packet == Packet::Cut { Cause::CutPacket } else { Cause::Damaged });
-                state.flow.restart();
+                flow.restart();
             }
             _ => {
-                let mut follower =
-                    Follower { flow: &mut state.flow, side, walker, derailed: false };
+                let mut follower = Follower { flow, side, walker, derailed: false };
                 // Erratum BDM64: the last branch before an abort may report a wrong target.
                 if let (Packet::Tip(ip), Some(abort)) = (&mut packet, aborted_at)
                     && ip.address().is_some_and(|target| !follower.leads_to(target, abort))
@@ -185,8 +178,8 @@ impl Stepper for Pt {
                 }
                 follower.apply(packet);
                 if follower.derailed {
-                    state.scanner.unsync();
-                    state.flow.restart();
+                    scanner.unsync();
+                    flow.restart();
                 }
             }
         }
@@ -194,7 +187,7 @@ impl Stepper for Pt {
         Some(length)
     }
 
-    fn finish(state: &mut State, walker: &mut Walker<'_, '_, impl Sink>) {
-        state.flow.settle(walker);
+    fn finish(flow: &mut FlowState, walker: &mut Walker<'_, '_, impl Sink>) {
+        flow.settle(walker);
     }
 }

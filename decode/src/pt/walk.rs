@@ -9,7 +9,7 @@ use crate::{BranchKind, Cause, RunAddress};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Place {
     pub start: RunAddress,
-    pub known: u32,
+    pub known: u16,
 }
 
 impl From<RunAddress> for Place {
@@ -65,10 +65,10 @@ impl Walk {
             };
             if (known.into()..block.length.into()).contains(&distance)
                 && walker
-                    .cut(&block, self.isa, distance as u32)
+                    .cut(&block, self.isa, distance as u16)
                     .is_some_and(|part| u64::from(part.length) == distance)
             {
-                return Stop::Reached(Place { start, known: distance as u32 });
+                return Stop::Reached(Place { start, known: distance as u16 });
             }
             let is_silent = matches!(
                 block.exit,

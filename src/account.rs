@@ -30,6 +30,8 @@ struct Reason {
 pub struct Account {
     /// Whether the inputs are bare trace bytes.
     pub is_bare: bool,
+    /// Whether the inputs hold samples in place of trace, once one has been opened.
+    pub is_sampled: Option<bool>,
     trace_bytes: u64,
     ran: BTreeMap<Identity, Ran>,
     losses: BTreeMap<Reason, Loss>,
@@ -51,13 +53,17 @@ impl Account {
         self.mapped.extend(
             recording.binaries().iter().map(|binary| (binary.path.clone(), selected(&binary.path))),
         );
-        for (id, instructions) in decoded.instructions() {
+        for (id, instructions) in decoded.weights() {
             let binary = recording.binary(id);
             let new = || Ran { path: binary.path.clone(), instructions: 0, selected: false };
             let ran = self.ran.entry(Identity::of(images, id)).or_insert_with(new);
             ran.instructions = ran.instructions.saturating_add(instructions);
             ran.selected |= selected(&binary.path);
-            if let Some(image) = images.get(id).ok().filter(|_| binary.is_unverifiable()) {
+            if let Some(image) = images
+                .get(id)
+                .ok()
+                .filter(|_| binary.is_unverifiable() && recording.protocol().is_some())
+            {
                 let (recorded, used) = (OneLine(&binary.path), OneLine(&image.path));
                 self.note(format!(
                     "no build id was recorded for {recorded}, so {used} was used unchecked"
@@ -166,12 +172,20 @@ fn list<T>(f: &mut fmt::Formatter<'_>, items: Vec<T>, line: impl Fn(&T) -> Strin
 impl fmt::Display for Account {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total = self.ran.values().map(|ran| ran.instructions).fold(0, u64::saturating_add);
-        write!(
-            f,
-            "Decoded {} instructions from {} bytes of trace",
-            HumanCount(total),
-            HumanCount(self.trace_bytes)
-        )?;
+        if self.is_sampled == Some(true) {
+            write!(
+                f,
+                "Counted {} samples; this profile is sampled, not traced",
+                HumanCount(total)
+            )?;
+        } else {
+            write!(
+                f,
+                "Decoded {} instructions from {} bytes of trace",
+                HumanCount(total),
+                HumanCount(self.trace_bytes)
+            )?;
+        }
         let mut ran: Vec<&Ran> = self.ran.values().collect();
         ran.sort_by_key(|ran| (!ran.selected, std::cmp::Reverse(ran.instructions)));
         list(f, ran, |ran| {
@@ -192,12 +206,15 @@ impl fmt::Display for Account {
             losses.sort_by_key(|(_, loss)| std::cmp::Reverse(loss.bytes));
             if !losses.is_empty() {
                 let bytes = losses.iter().map(|(_, loss)| loss.bytes).sum();
-                write!(
-                    f,
-                    "\n{heading}: {} bytes, {} of the trace",
-                    HumanCount(bytes),
-                    share(bytes, self.trace_bytes)
-                )?;
+                write!(f, "\n{heading}:")?;
+                if bytes > 0 {
+                    write!(
+                        f,
+                        " {} bytes, {} of the trace",
+                        HumanCount(bytes),
+                        share(bytes, self.trace_bytes)
+                    )?;
+                }
             } else if !harmless {
                 write!(f, "\nLost: nothing")?;
             }

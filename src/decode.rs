@@ -113,13 +113,19 @@ fn add_inputs(args: &Args, paths: &[PathBuf]) -> Result<Sum> {
             ));
             continue;
         }
+        let is_sampled = input.recording.protocol().is_none();
+        ensure!(
+            *sum.account.is_sampled.get_or_insert(is_sampled) == is_sampled,
+            "{}: traced and sampled counts cannot be added; decode the two kinds apart",
+            path.display()
+        );
         let images = Images::new(&input.recording, &loader);
         let decoded = count_with_progress(&images, path);
         sum.counts.add(&images, &decoded, selected);
         sum.account.add(&images, &decoded, selected);
         sum.commands.extend(input.recording.command().map(|id| Identity::of(&images, id)));
         sum.files_read.extend(
-            decoded.instructions().filter_map(|(id, _)| Some(images.get(id).ok()?.path.clone())),
+            decoded.weights().filter_map(|(id, _)| Some(images.get(id).ok()?.path.clone())),
         );
     }
     Ok(sum)
@@ -158,13 +164,12 @@ fn only_profile<'p>(
             Ok(command)
         }
         _ => {
-            let total =
-                profiles.iter().map(|profile| profile.instructions).fold(0, u64::saturating_add);
+            let total = profiles.iter().map(|profile| profile.weight).fold(0, u64::saturating_add);
             let mut profiles = profiles.to_vec();
-            profiles.sort_by_key(|profile| std::cmp::Reverse(profile.instructions));
+            profiles.sort_by_key(|profile| std::cmp::Reverse(profile.weight));
             let lines = profiles
                 .iter()
-                .map(|p| format!("\n  {:>6}  {}", share(p.instructions, total), OneLine(&p.path)));
+                .map(|p| format!("\n  {:>6}  {}", share(p.weight, total), OneLine(&p.path)));
             bail!(
                 "a profile holds one binary, and {} ran; choose one with --binary-filter, or give -o a folder:{}",
                 profiles.len(),

@@ -104,7 +104,7 @@ fn selected_streams<'r>(recording: &'r Recording, name: Option<&str>) -> Result<
     let streams: Vec<&Stream> = recording.streams().iter().filter(is_selected).collect();
     ensure!(
         !recording.streams().is_empty(),
-        "the recording holds no instruction trace; record again"
+        "the recording holds no instruction trace; list it with --records"
     );
     let names: Vec<&str> = recording.streams().iter().map(|stream| stream.name.as_str()).collect();
     ensure!(

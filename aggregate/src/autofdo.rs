@@ -7,13 +7,16 @@ use etmtrace_decode::BranchKind;
 use crate::counts::add_up;
 use crate::{Edge, End, OneLine, Profile};
 
-/// Writes ranges and branches at file offsets, with 0 for an end outside the binary.
+/// Writes ranges, sampled addresses and branches at file offsets, with 0 for an end outside the binary.
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "{}", profile.spans.len())?;
     for (span, times) in &profile.spans {
         writeln!(out, "{:x}-{:x}:{times}", span.first, span.last)?;
     }
-    writeln!(out, "0")?;
+    writeln!(out, "{}", profile.samples.len())?;
+    for (offset, times) in &profile.samples {
+        writeln!(out, "{offset:x}:{times}")?;
+    }
 
     let offset = |end: End| if let End::Inside(offset) = end { offset.0 } else { 0 };
     let edges = profile.edges.iter().filter(|(edge, _)| is_program_flow(edge));

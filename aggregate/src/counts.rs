@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use etmtrace_capture::BuildId;
-use etmtrace_decode::{BinaryId, BranchKind, Decoded, FileOffset, Images, Location};
+use etmtrace_decode::{BinaryId, BranchKind, Decoded, FileOffset, Images, InBinary, Location};
 
 /// What makes two mappings the same binary: the build id, or without one the path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -65,8 +65,10 @@ pub struct Profile {
     pub identity: Identity,
     /// Its recorded path; of several, the first in sorted order.
     pub path: PathBuf,
-    /// How many instructions ran in it.
-    pub instructions: u64,
+    /// How many instructions were traced in it, or how many samples fell in it.
+    pub weight: u64,
+    /// How many samples fell on each instruction, sorted.
+    pub samples: Vec<(FileOffset, u64)>,
     /// How often each span ran, sorted.
     pub spans: Vec<(Span, u64)>,
     /// How often each branch was taken, sorted.
@@ -89,7 +91,7 @@ impl Counts {
     ) {
         let binaries = images.recording().binaries();
         let mut added: Vec<Option<Profile>> = vec![None; binaries.len()];
-        for ((id, ranges), (_, instructions)) in decoded.by_binary().zip(decoded.instructions()) {
+        for part @ InBinary { binary: id, ranges, addresses } in decoded.by_binary() {
             let path = &binaries[id.index()].path;
             let spans = ranges.iter().map(|&(range, times)| {
                 (Span { first: range.start.offset, last: range.last }, times)
@@ -97,7 +99,8 @@ impl Counts {
             added[id.index()] = selected(path).then(|| Profile {
                 identity: Identity::of(images, id),
                 path: path.clone(),
-                instructions,
+                weight: part.weight(),
+                samples: addresses.iter().map(|&(at, times)| (at.offset, times)).collect(),
                 spans: spans.collect(),
                 edges: Vec::new(),
             });
@@ -120,10 +123,12 @@ impl Counts {
     fn add_profile(&mut self, mut profile: Profile) {
         if let Some(known) = self.profiles.remove(&profile.identity) {
             profile.path = profile.path.min(known.path);
-            profile.instructions = profile.instructions.saturating_add(known.instructions);
+            profile.weight = profile.weight.saturating_add(known.weight);
+            profile.samples.extend(known.samples);
             profile.spans.extend(known.spans);
             profile.edges.extend(known.edges);
         }
+        add_up(&mut profile.samples);
         add_up(&mut profile.spans);
         add_up(&mut profile.edges);
         self.profiles.insert(profile.identity.clone(), profile);

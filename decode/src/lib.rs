@@ -24,10 +24,13 @@ mod loss;
 mod packets;
 pub mod pt;
 mod recording;
+mod samples;
 mod space;
 
 pub use address::{BinaryId, ElfAddress, FileOffset, Location, RunAddress, parse_number};
-pub use flow::{Branch, Cache, Decoded, Flow, Options, Range, count, follow, merge_counts};
+pub use flow::{
+    Branch, Cache, Decoded, Flow, InBinary, Options, Range, count, follow, merge_counts,
+};
 pub use image::{Binary, DiskLoader, Image, Images, Loader, Missing};
 pub use isa::BranchKind;
 pub use loss::{Cause, Loss, Losses, Suspect, Unsupported};

@@ -43,7 +43,7 @@ fn real_traces_count_the_same_with_any_cache_and_split() {
         .map(|path| {
             (
                 name_of(path).into(),
-                decode_every_way(&open(path)).instructions().map(|(_, count)| count).sum(),
+                decode_every_way(&open(path)).weights().map(|(_, count)| count).sum(),
             )
         })
         .collect();

@@ -49,7 +49,7 @@ fn damage_costs_the_trace_up_to_the_next_sync_and_invents_nothing() {
                 expected.branches.iter().any(|(real, most)| real == branch && most >= count)
             }));
             let total = |decoded: &etmtrace_decode::Decoded| {
-                decoded.instructions().map(|(_, count)| count).sum::<u64>()
+                decoded.weights().map(|(_, count)| count).sum::<u64>()
             };
             assert!(total(&found) > total(&expected) / 100 * 90);
         }

@@ -105,7 +105,7 @@ fn assert_perf_agrees(path: &Path, truth: &Truth) {
     }
     let recording = open(path);
     let mut ours: BTreeMap<PathBuf, u64> = BTreeMap::new();
-    for (id, count) in decode(&recording, Cache::Normal, None, 1).instructions() {
+    for (id, count) in decode(&recording, Cache::Normal, None, 1).weights() {
         *ours.entry(recording.binary(id).path.clone()).or_default() += count;
     }
     assert_eq!(found.values().sum::<u64>(), truth.instructions);

@@ -2,6 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use etmtrace_decode::Cache;
+use etmtrace_fixtures::{TrueCounts, tools};
 
 use crate::support::*;
 
@@ -31,7 +36,6 @@ fn every_uncompressed_file_has_the_records_that_perf_counted() {
             etmtrace!("decode", corpus(&path)).expect(1, &["compressed", "-z"]);
         } else {
             assert_eq!(record_counts(&path), parse_counts(counts.split(' ')), "{file}");
-            etmtrace!("decode", corpus(&path)).expect(1, &["no hardware trace"]);
         }
     }
     for folder in ["quipper-file", "quipper-pipe", "memgaze-ptwrite"] {
@@ -41,4 +45,92 @@ fn every_uncompressed_file_has_the_records_that_perf_counted() {
             parse_counts(expected.lines())
         );
     }
+}
+
+/// What perf prints of the samples of a recording's first event.
+fn perf_script(path: &Path, fields: &str) -> String {
+    let home = tempfile::tempdir().unwrap();
+    tools::run(
+        Command::new("perf")
+            .args(["script", "-f", "-G", "-F", fields, "-i"])
+            .arg(path)
+            .env("HOME", home.path()),
+    )
+    .unwrap()
+}
+
+#[test]
+#[ignore = "needs the corpus and perf"]
+fn samples_fall_in_the_binaries_that_perf_puts_them_in() {
+    for name in [
+        "callgraph-3.8",
+        "forkexit-3.8",
+        "remmap-3.2",
+        "branch-4.14",
+        "proc.map.timeout-3.18",
+        "callgraph_and_branch-3.8",
+    ] {
+        let path = corpus(&format!("perf-data/quipper-{name}.data"));
+        let is_user_file = |path: &str| {
+            path.starts_with('/')
+                && !path.starts_with("/tmp/perf-")
+                && !path.starts_with("//")
+                && !path.ends_with(".ko")
+        };
+        let mut expected: BTreeMap<String, u64> = BTreeMap::new();
+        for line in perf_script(&path, "ip,dso").lines() {
+            *expected
+                .entry(line.split_once('(').unwrap().1.strip_suffix(')').unwrap().into())
+                .or_default() += 1;
+        }
+        expected.retain(|path, _| is_user_file(path));
+        let recording = open(&path);
+        let weights = decode(&recording, Cache::Normal, None, 1).weights().collect::<Vec<_>>();
+        let named = weights
+            .into_iter()
+            .map(|(id, samples)| (recording.binary(id).path.to_str().unwrap().to_owned(), samples));
+        assert_eq!(
+            named
+                .filter(|(path, samples)| is_user_file(path) && *samples > 0)
+                .collect::<BTreeMap<_, _>>(),
+            expected,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the corpus and perf"]
+fn branch_stacks_give_the_branches_that_perf_lists_and_the_ranges_between_them() {
+    let (path, binary) = (corpus("perf-data/quipper-branch-4.14.data"), "/lib64/ld-2.23.so");
+    let (mut ranges, mut branches) = (BTreeMap::new(), BTreeMap::new());
+    for line in perf_script(&path, "brstackoff,dso").lines() {
+        let mut newer_source = 0;
+        for entry in line.split_whitespace().filter(|entry| entry.starts_with("0x")) {
+            let offset = |end: &str| match end.split_once('(').unwrap() {
+                (hex, file) if file.starts_with(binary) => {
+                    u64::from_str_radix(&hex[2..], 16).unwrap()
+                }
+                _ => 0,
+            };
+            let (from, to) =
+                entry.split_once(")/").map(|(from, to)| (offset(from), offset(to))).unwrap();
+            *branches.entry((from, to)).or_default() += 1;
+            if to != 0 && newer_source >= to {
+                *ranges.entry((to, newer_source)).or_default() += 1;
+            }
+            newer_source = from;
+        }
+    }
+    branches.remove(&(0, 0));
+    let expected = TrueCounts { ranges, branches }.autofdo();
+    let (ranges, branches) = expected.split_once("\n0\n").unwrap();
+    let found = etmtrace!("decode", path, "--binary-filter", binary)
+        .expect(0, &["sampled, not traced"])
+        .stdout;
+    assert!(
+        ranges.lines().count() > 10 && found.starts_with(ranges) && found.contains(branches),
+        "{found}{expected}"
+    );
+    etmtrace!("decode", path, sample("primes.data")).expect(1, &["traced and sampled"]);
 }

@@ -194,7 +194,7 @@ pub fn profiles(recording: &Recording, decoded: &Decoded) -> BTreeMap<PathBuf, S
 #[track_caller]
 pub fn assert_true_counts(recording: &Recording, decoded: &Decoded, truth: &Truth) {
     assert!(decoded.losses.is_empty(), "{:?}", decoded.losses);
-    assert_eq!(decoded.instructions().map(|(_, count)| count).sum::<u64>(), truth.instructions);
+    assert_eq!(decoded.weights().map(|(_, count)| count).sum::<u64>(), truth.instructions);
     let expected: BTreeMap<_, _> =
         truth.binaries.iter().map(|(path, counts)| (path.clone(), counts.autofdo())).collect();
     let found = profiles(recording, decoded);

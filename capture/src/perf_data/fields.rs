@@ -7,7 +7,7 @@ use nom::number::complete::{le_u16, le_u32, le_u64};
 pub(super) struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
-    fn next<T>(&mut self, parser: fn(&'a [u8]) -> nom::IResult<&'a [u8], T, ()>) -> Option<T> {
+    fn next<T>(&mut self, parser: impl Fn(&'a [u8]) -> nom::IResult<&'a [u8], T, ()>) -> Option<T> {
         let (rest, value) = parser(self.0).ok()?;
         self.0 = rest;
         Some(value)

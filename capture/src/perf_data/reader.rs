@@ -11,6 +11,7 @@ const RECORD_HEADER_SIZE: usize = 8;
 const RELEASE_STRIDE: usize = 8 << 20;
 
 /// A recording, in file or pipe layout.
+#[derive(Clone)]
 pub struct PerfData {
     bytes: FileBytes,
     data: Range<usize>,
@@ -166,21 +167,28 @@ impl PerfData {
 
     /// Parses a record's fields, or gives `None` if it is too short for them.
     pub fn parse_record<'a>(&self, raw: &RawRecord<'a>) -> Option<(Record<'a>, SampleId)> {
-        Record::parse(raw, self.attr_of(raw).unwrap_or(&Attr::default()))
+        Record::parse(raw, self.attrs.get(self.event_of(raw)).unwrap_or(&Attr::default()))
     }
 
-    /// The event that made a record. Events with different layouts must carry an IDENTIFIER.
-    fn attr_of(&self, raw: &RawRecord<'_>) -> Option<&Attr> {
-        let first = self.attrs.first()?;
-        if self.attrs.len() == 1 || first.sample_type & sample_field::IDENTIFIER == 0 {
-            return Some(first);
-        }
-        let id = match raw.kind {
-            RecordKind::SAMPLE => raw.body.first_chunk(),
-            _ => raw.body.last_chunk(),
+    /// The index in [`attrs`](Self::attrs) of the event that made a record. Events with different
+    /// layouts must carry an IDENTIFIER.
+    pub fn event_of(&self, raw: &RawRecord<'_>) -> usize {
+        use sample_field::{ADDR, ID, IDENTIFIER, IP, TID, TIME};
+        let layout = self
+            .attrs
+            .first()
+            .filter(|_| self.attrs.len() > 1)
+            .map_or(0, |first| first.sample_type);
+        let words = raw.body.as_chunks().0;
+        let id = match (raw.kind, layout & IDENTIFIER != 0) {
+            (RecordKind::SAMPLE, true) => words.first(),
+            (RecordKind::SAMPLE, false) if layout & ID != 0 => {
+                words.get((layout & (IP | TID | TIME | ADDR)).count_ones() as usize)
+            }
+            (_, true) => words.last(),
+            _ => None,
         };
-        let index = id.and_then(|&id| self.attr_of_id.get(&u64::from_le_bytes(id)));
-        Some(index.map_or(first, |&index| &self.attrs[index]))
+        id.and_then(|&id| self.attr_of_id.get(&u64::from_le_bytes(id))).copied().unwrap_or(0)
     }
 }
 

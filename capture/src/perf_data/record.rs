@@ -149,7 +149,8 @@ impl TimeConversion {
 impl<'a> Record<'a> {
     pub(super) fn parse(raw: &RawRecord<'a>, attr: &Attr) -> Option<(Self, SampleId)> {
         if raw.kind == RecordKind::SAMPLE {
-            return Sample::parse(raw.body, attr).map(|(sample, id)| (Self::Sample(sample), id));
+            return Sample::parse(raw.body, raw.misc & MISC_CPU_MODE == MISC_KERNEL, attr)
+                .map(|(sample, id)| (Self::Sample(sample), id));
         }
         let (body, id) = if raw.kind.has_sample_id() {
             SampleId::split_off(raw.body, attr)?
@@ -211,7 +212,7 @@ impl<'a> Record<'a> {
             Self::Lost { count } => (RecordKind::LOST, 0, out.words(&[0, count])),
             Self::Sample(sample) => {
                 sample.encode(id, attr, out);
-                (RecordKind::SAMPLE, MISC_USER, out)
+                (RecordKind::SAMPLE, if sample.in_kernel { MISC_KERNEL } else { MISC_USER }, out)
             }
             Self::Switch { out: leaves, other: None } => (RecordKind::SWITCH, variant(leaves), out),
             Self::Switch { out: leaves, other: Some((pid, tid)) } => {

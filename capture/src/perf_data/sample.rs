@@ -21,6 +21,10 @@ pub struct SampleId {
 pub struct Sample<'a> {
     /// The sampled address.
     pub ip: Option<u64>,
+    /// Whether the kernel was running.
+    pub in_kernel: bool,
+    /// The branch stack: three words for each branch, newest first.
+    pub branch_stack: &'a [u8],
     /// The last stretch of hardware trace, with `perf record --aux-sample`.
     pub aux: &'a [u8],
 }
@@ -31,7 +35,7 @@ struct Layout<'a> {
     fields: Fields<'a>,
 }
 
-impl Layout<'_> {
+impl<'a> Layout<'a> {
     fn has(&self, field: u64) -> bool {
         self.present & field != 0
     }
@@ -67,13 +71,14 @@ impl Layout<'_> {
         self.fields.words(members.checked_mul(words_each)?).map(drop)
     }
 
-    fn skip_branches(&mut self, branch_sample_type: u64) -> Option<()> {
+    fn branches(&mut self, branch_sample_type: u64) -> Option<&'a [u8]> {
         const HW_INDEX: u64 = 1 << 17;
         const COUNTERS: u64 = 1 << 19;
         let count = self.fields.u64()?;
         self.fields.words((branch_sample_type & HW_INDEX != 0).into())?;
-        let words_each = 3 + u64::from(branch_sample_type & COUNTERS != 0);
-        self.fields.words(count.checked_mul(words_each)?).map(drop)
+        let branches = self.fields.words(count.checked_mul(3)?)?;
+        self.fields.words(if branch_sample_type & COUNTERS != 0 { count } else { 0 })?;
+        Some(branches)
     }
 
     fn skip_registers(&mut self, field: u64, mask: u64) -> Option<()> {
@@ -120,7 +125,7 @@ fn put_event_id(fields: u64, attr: &Attr, out: &mut Vec<u8>) {
 }
 
 impl<'a> Sample<'a> {
-    pub(super) fn parse(body: &'a [u8], attr: &Attr) -> Option<(Self, SampleId)> {
+    pub(super) fn parse(body: &'a [u8], in_kernel: bool, attr: &Attr) -> Option<(Self, SampleId)> {
         let mut layout = Layout { present: attr.sample_type, fields: Fields(body) };
         layout.skip(IDENTIFIER)?;
         let ip = layout.word(IP)?;
@@ -136,9 +141,8 @@ impl<'a> Sample<'a> {
             let size = layout.fields.u32()?;
             layout.fields.bytes(size.into())?;
         }
-        if layout.has(BRANCH_STACK) {
-            layout.skip_branches(attr.branch_sample_type)?;
-        }
+        let branch_stack =
+            if layout.has(BRANCH_STACK) { layout.branches(attr.branch_sample_type)? } else { &[] };
         layout.skip_registers(REGS_USER, attr.sample_regs_user)?;
         if let Some(size @ 1..) = layout.word(STACK_USER)? {
             layout.fields.bytes(size.checked_add(8)?)?;
@@ -148,7 +152,13 @@ impl<'a> Sample<'a> {
         layout.skip_registers(REGS_INTR, attr.sample_regs_intr)?;
         layout.skip(PHYS_ADDR | CGROUP | DATA_PAGE_SIZE | CODE_PAGE_SIZE)?;
         let aux_size = layout.word(AUX)?.unwrap_or(0);
-        Some((Self { ip, aux: layout.fields.bytes(aux_size)? }, id))
+        Some((Self { ip, in_kernel, branch_stack, aux: layout.fields.bytes(aux_size)? }, id))
+    }
+
+    /// The source and target of each branch in the stack, newest first.
+    pub fn branches(&self) -> impl Iterator<Item = (u64, u64)> + 'a {
+        let entries = self.branch_stack.as_chunks::<8>().0.as_chunks::<3>().0;
+        entries.iter().map(|&[from, to, _]| (u64::from_le_bytes(from), u64::from_le_bytes(to)))
     }
 
     /// Writes the fields that this type holds; `attr` must ask for no others.
@@ -158,6 +168,9 @@ impl<'a> Sample<'a> {
             out.u64(self.ip.unwrap_or(0));
         }
         id.encode(attr.sample_type, attr, out);
+        if attr.sample_type & BRANCH_STACK != 0 {
+            out.u64(self.branches().count() as u64).bytes(self.branch_stack);
+        }
         if attr.sample_type & AUX != 0 {
             let padded = self.aux.len().next_multiple_of(8);
             out.u64(padded as u64).bytes(self.aux).bytes(&[0; 8][..padded - self.aux.len()]);

@@ -51,7 +51,7 @@ pub(crate) fn deframe(frames: &[u8], mut id: Option<u8>, receiver: &mut impl Rec
             }
             // Formatters repeat the current ID every few frames, which only removes one byte.
             let before_id = (marks & marks.wrapping_neg()) - 1;
-            if marks & before_id + 1 == marks
+            if marks & (before_id + 1) == marks
                 && id == Some(bytes[marks.trailing_zeros() as usize / 8 % FRAME] >> 1)
             {
                 out.copy_from_slice(

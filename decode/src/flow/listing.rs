@@ -35,8 +35,9 @@ pub fn follow<B>(
     visit: impl FnMut(Flow) -> ControlFlow<B>,
 ) -> ControlFlow<B> {
     match images.recording().protocol() {
-        Protocol::Etm => follow_with::<Etm, B>(images, stream, visit),
-        Protocol::IntelPt => follow_with::<Pt, B>(images, stream, visit),
+        Some(Protocol::Etm) => follow_with::<Etm, B>(images, stream, visit),
+        Some(Protocol::IntelPt) => follow_with::<Pt, B>(images, stream, visit),
+        None => ControlFlow::Continue(()),
     }
 }
 

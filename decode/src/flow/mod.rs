@@ -23,7 +23,7 @@ use std::hash::Hash;
 pub(crate) use graph::Block;
 pub use listing::{Flow, follow};
 pub use parallel::{Cache, Options, count};
-pub use tally::{Branch, Decoded, Range, merge_counts};
+pub use tally::{Branch, Decoded, InBinary, Range, merge_counts};
 pub(crate) use walker::{Sink, Site, Walker};
 
 use crate::recording::{Piece, Stream};

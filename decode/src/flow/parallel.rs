@@ -48,10 +48,13 @@ pub struct Options<'a> {
 pub fn count(images: &Images<'_>, options: &Options<'_>) -> Decoded {
     let recording = images.recording();
     match (recording.protocol(), recording.uses_return_stack()) {
-        (Protocol::Etm, false) => count_with::<Etm, Head>(images, options),
-        (Protocol::Etm, true) => count_with::<Etm, Window>(images, options),
-        (Protocol::IntelPt, false) => count_with::<Pt, Head>(images, options),
-        (Protocol::IntelPt, true) => count_with::<Pt, Window>(images, options),
+        (Some(Protocol::Etm), false) => count_with::<Etm, Head>(images, options),
+        (Some(Protocol::Etm), true) => count_with::<Etm, Window>(images, options),
+        (Some(Protocol::IntelPt), false) => count_with::<Pt, Head>(images, options),
+        (Some(Protocol::IntelPt), true) => count_with::<Pt, Window>(images, options),
+        (None, _) => {
+            recording.samples.as_ref().map(|samples| samples.count(recording)).unwrap_or_default()
+        }
     }
 }
 

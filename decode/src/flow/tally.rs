@@ -14,7 +14,7 @@ pub struct Range {
     pub start: Location,
     /// The last instruction.
     pub last: FileOffset,
-    /// How many instructions it has.
+    /// How many instructions it has; 0 if it comes from a sample.
     pub instructions: u32,
 }
 
@@ -29,11 +29,13 @@ pub struct Branch {
     pub kind: BranchKind,
 }
 
-/// The exact result of decoding one recording.
+/// The result of decoding one recording.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Decoded {
     /// How often each range ran, sorted.
     pub ranges: Vec<(Range, u64)>,
+    /// How many samples fell on each instruction, sorted. A trace has none.
+    pub addresses: Vec<(Location, u64)>,
     /// How often each branch was taken, sorted.
     pub branches: Vec<(Branch, u64)>,
     /// The bytes of trace, without framing.
@@ -44,20 +46,54 @@ pub struct Decoded {
     pub suspects: BTreeMap<Suspect, u64>,
 }
 
+/// The part of a [`Decoded`] that lies in one binary.
+#[derive(Clone, Copy, Debug)]
+pub struct InBinary<'a> {
+    /// Which one.
+    pub binary: BinaryId,
+    /// Its ranges.
+    pub ranges: &'a [(Range, u64)],
+    /// Its sampled addresses.
+    pub addresses: &'a [(Location, u64)],
+}
+
+impl InBinary<'_> {
+    /// How many instructions were traced there, or how many samples fell there.
+    pub fn weight(&self) -> u64 {
+        let instructions = self
+            .ranges
+            .iter()
+            .map(|(range, times)| times.saturating_mul(range.instructions.into()));
+        instructions
+            .chain(self.addresses.iter().map(|&(_, samples)| samples))
+            .fold(0, u64::saturating_add)
+    }
+}
+
 impl Decoded {
-    /// The ranges of each binary in which something ran.
-    pub fn by_binary(&self) -> impl Iterator<Item = (BinaryId, &[(Range, u64)])> {
-        let groups = self.ranges.chunk_by(|(a, _), (b, _)| a.start.binary == b.start.binary);
-        groups.map(|ranges| (ranges[0].0.start.binary, ranges))
+    /// Each binary in which something ran.
+    pub fn by_binary(&self) -> impl Iterator<Item = InBinary<'_>> {
+        let (mut ranges, mut addresses) = (&self.ranges[..], &self.addresses[..]);
+        std::iter::from_fn(move || {
+            let firsts = [
+                ranges.first().map(|(range, _)| range.start),
+                addresses.first().map(|&(at, _)| at),
+            ];
+            let binary = firsts.into_iter().flatten().min()?.binary;
+            Some(InBinary {
+                binary,
+                ranges: ranges.split_off(
+                    ..ranges.partition_point(|(range, _)| range.start.binary == binary),
+                )?,
+                addresses: addresses
+                    .split_off(..addresses.partition_point(|(at, _)| at.binary == binary))?,
+            })
+        })
     }
 
-    /// How many instructions ran in each of those binaries.
-    pub fn instructions(&self) -> impl Iterator<Item = (BinaryId, u64)> {
-        self.by_binary().map(|(id, ranges)| {
-            let counts =
-                ranges.iter().map(|(range, times)| times.saturating_mul(range.instructions.into()));
-            (id, counts.fold(0, u64::saturating_add))
-        })
+    /// The [weight](InBinary::weight) of each of those binaries.
+    pub fn weights(&self) -> impl Iterator<Item = (BinaryId, u64)> {
+        self.by_binary().map(|part| (part.binary, part.weight()))
     }
 }
 

@@ -20,7 +20,7 @@ pub(super) fn image(
     path: &Path,
     bytes: FileBytes,
     wanted: Option<BuildId>,
-    protocol: Protocol,
+    protocol: Option<Protocol>,
 ) -> Result<Image, String> {
     let segments = match FileKind::parse(&*bytes) {
         Ok(FileKind::Elf32) => code_segments::<FileHeader32<Endianness>>(&bytes, protocol),
@@ -42,15 +42,15 @@ pub(super) fn image(
 
 fn code_segments<Header: FileHeader<Endian = Endianness>>(
     bytes: &[u8],
-    protocol: Protocol,
+    protocol: Option<Protocol>,
 ) -> Result<Vec<Segment>, Box<dyn std::error::Error>> {
     let header = Header::parse(bytes)?;
     let endian = header.endian()?;
-    let machines = match protocol {
+    let machines = protocol.map(|protocol| match protocol {
         Protocol::Etm => [elf::EM_AARCH64, elf::EM_ARM],
         Protocol::IntelPt => [elf::EM_X86_64, elf::EM_386],
-    };
-    if !machines.contains(&header.e_machine(endian)) {
+    });
+    if machines.is_some_and(|machines| !machines.contains(&header.e_machine(endian))) {
         return Err("built for another processor".into());
     }
     // A separate debug file keeps the build id and the segments, but not their bytes.

@@ -24,6 +24,8 @@ pub enum BranchKind {
     Exception,
     /// The return from one of those.
     ExceptionReturn,
+    /// A sampled branch, whose instruction was not read.
+    Unspecified,
 }
 
 impl BranchKind {
@@ -44,6 +46,7 @@ impl std::fmt::Display for BranchKind {
             Self::Return => "return",
             Self::Exception => "exception",
             Self::ExceptionReturn => "exception-return",
+            Self::Unspecified => "unspecified",
         })
     }
 }

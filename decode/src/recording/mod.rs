@@ -19,6 +19,7 @@ pub(crate) use piece::Piece;
 pub use raw::RawImage;
 use side_band::SideBand;
 
+use crate::samples::Samples;
 use crate::space::{AddressSpaces, Moment, View};
 use crate::{Binary, BinaryId, Location, Losses, Unsupported, etm, pt};
 
@@ -29,10 +30,8 @@ pub enum Error {
     /// The container is unreadable.
     #[error(transparent)]
     Container(#[from] perf_data::Error),
-    /// The recording has no trace.
-    #[error(
-        "the recording holds no hardware trace; record with `perf record -e cs_etm//` or `-e intel_pt//`"
-    )]
+    /// The recording has no trace and no samples.
+    #[error("the recording holds neither hardware trace nor samples; record again, for longer")]
     NoTrace,
     /// The trace is from another kind of unit.
     #[error("the recording holds AUX data of kind {0}, which is neither CoreSight nor Intel PT")]
@@ -87,7 +86,9 @@ pub(crate) enum Unit {
 
 /// Trace, with everything that was recorded about the code that made it.
 pub struct Recording {
-    protocol: Protocol,
+    /// `None` if it holds samples in place of trace.
+    protocol: Option<Protocol>,
+    pub(crate) samples: Option<Samples>,
     streams: Vec<Stream>,
     binaries: Vec<Binary>,
     command: Option<BinaryId>,
@@ -103,13 +104,19 @@ impl Recording {
     /// Indexes a recording from perf or simpleperf. The trace itself is not read yet.
     pub fn from_perf_data(file: &PerfData) -> Result<Self, Error> {
         let (side_band, mut trace) = SideBand::read(file)?;
-        let (kind, words) = trace.info.ok_or(Error::NoTrace)?;
+        let Some((kind, words)) = trace.info else {
+            let samples = Some(Samples {
+                file: file.clone(),
+                event: trace.sampled_event(file.attrs()).ok_or(Error::NoTrace)?,
+            });
+            return Ok(Self { samples, ..side_band.into_recording(None) });
+        };
         let protocol = match kind {
             CsEtmInfo::KIND => Protocol::Etm,
             IntelPtInfo::KIND => Protocol::IntelPt,
             other => return Err(Error::OtherTrace(other)),
         };
-        let mut recording = side_band.into_recording(protocol);
+        let mut recording = side_band.into_recording(Some(protocol));
         match protocol {
             Protocol::Etm => {
                 coresight::add_trace(&mut recording, &CsEtmInfo::parse(words)?, &mut trace)?
@@ -124,10 +131,11 @@ impl Recording {
         Ok(recording)
     }
 
-    fn new(protocol: Protocol, binaries: Vec<Binary>, spaces: AddressSpaces) -> Self {
+    fn new(protocol: Option<Protocol>, binaries: Vec<Binary>, spaces: AddressSpaces) -> Self {
         let (streams, pieces, times, filters) = Default::default();
         Self {
             protocol,
+            samples: None,
             streams,
             binaries,
             command: None,
@@ -150,8 +158,8 @@ impl Recording {
         id
     }
 
-    /// The kind of trace.
-    pub fn protocol(&self) -> Protocol {
+    /// The kind of trace, or `None` if the recording holds samples instead.
+    pub fn protocol(&self) -> Option<Protocol> {
         self.protocol
     }
 
@@ -203,6 +211,7 @@ impl Recording {
         self.pieces
             .iter()
             .for_each(|piece| (piece.len(), piece.thread, piece.reference).hash(&mut hasher));
+        self.samples.as_ref().map(|samples| samples.file.bytes().len()).hash(&mut hasher);
         for piece in self.pieces.iter().step_by(self.pieces.len() / SAMPLED_PIECES + 1) {
             for range in
                 [0..SAMPLE.min(piece.len()), piece.len().saturating_sub(SAMPLE)..piece.len()]

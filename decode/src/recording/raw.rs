@@ -82,7 +82,7 @@ impl Recording {
         }
         let (binaries, spaces) = memories.finish();
         let memory = memory_of(&spaces, 0);
-        let mut recording = Self::new(protocol, binaries, spaces);
+        let mut recording = Self::new(Some(protocol), binaries, spaces);
         let stream = recording.add_stream("trace".into(), unit, Some(memory));
         recording.pieces.push(Piece::whole(trace, Framing::Raw(stream)));
         Ok(recording)

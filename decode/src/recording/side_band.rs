@@ -1,10 +1,12 @@
 //! Reads a perf.data's records: address spaces from the side-band, and an index of the trace.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use etmtrace_capture::perf_data::{Auxtrace, Mmap, PerfData, Record, RecordKind, SampleId};
+use etmtrace_capture::perf_data::{
+    Attr, Auxtrace, Mmap, PerfData, Record, RecordKind, SampleId, sample_field,
+};
 use etmtrace_capture::{BuildId, FileBytes};
 use indexmap::IndexSet;
 
@@ -51,6 +53,18 @@ pub(super) struct TraceRecords<'a> {
     pub buffers: Vec<Buffer>,
     /// AUX, trace ID and switch records, in order of time.
     pub events: Vec<(Moment, Record<'a>, SampleId)>,
+    /// The events that have samples with an address.
+    sampled: BTreeSet<usize>,
+}
+
+impl TraceRecords<'_> {
+    /// The first event that has samples, unless a later one has branch stacks too.
+    pub fn sampled_event(&self, attrs: &[Attr]) -> Option<usize> {
+        self.sampled
+            .iter()
+            .copied()
+            .min_by_key(|&event| attrs[event].sample_type & sample_field::BRANCH_STACK == 0)
+    }
 }
 
 pub(super) struct SideBand<'a> {
@@ -82,6 +96,7 @@ impl<'a> SideBand<'a> {
             info: None,
             buffers: Vec::new(),
             events: Vec::new(),
+            sampled: BTreeSet::new(),
         };
         let mut ordered = side_band.collect(file, &mut trace)?;
         // Each CPU has its own ring, so the file is in order of time only within a CPU.
@@ -134,6 +149,9 @@ impl<'a> SideBand<'a> {
                         is_sample: true,
                     });
                     ordered.push((id.time.unwrap_or(time), record, id));
+                }
+                Record::Sample(sample) if sample.ip.is_some() => {
+                    _ = trace.sampled.insert(file.event_of(&raw))
                 }
                 Record::AuxtraceInfo { kind, words } => {
                     trace.info = trace.info.or(Some((kind, words)))
@@ -189,7 +207,7 @@ impl<'a> SideBand<'a> {
         mmap.pid.into_iter().for_each(|pid| self.spaces.mention_thread(pid, mmap.tid));
     }
 
-    pub fn into_recording(self, protocol: Protocol) -> Recording {
+    pub fn into_recording(self, protocol: Option<Protocol>) -> Recording {
         let command = self
             .command
             .executable()

@@ -91,7 +91,7 @@ impl Recording {
             }
         }
         let (binaries, spaces) = memories.finish();
-        let mut recording = Self::new(Protocol::Etm, binaries, spaces);
+        let mut recording = Self::new(Some(Protocol::Etm), binaries, spaces);
         let mut routed = Vec::new();
         for source in &sources {
             let name = source.get("device", "name")?;

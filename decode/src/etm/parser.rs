@@ -13,7 +13,7 @@ pub(super) const FIRST_ATOM_HEADER: u8 = 0xc0;
 
 type Parsed<'a, T> = IResult<&'a [u8], T, ()>;
 
-#[inline]
+#[inline(always)]
 pub(super) fn packet<'a>(input: &'a [u8], config: &Config) -> Parsed<'a, Packet> {
     let (rest, header) = byte(input)?;
     let bare = |packet: Packet| Ok((rest, packet));

@@ -137,11 +137,13 @@ impl Stepper for Etm {
     }
 
     #[inline(always)]
+    fn is_outcomes(scanner: &Scanner, byte: u8) -> bool {
+        byte >= parser::FIRST_ATOM_HEADER && scanner.is_synced()
+    }
+
+    #[inline]
     fn token(scanner: &mut Scanner, bytes: &[u8]) -> Option<Token> {
         let header = *bytes.first().filter(|_| scanner.is_synced())?;
-        if header >= parser::FIRST_ATOM_HEADER {
-            return Some(Token { kind: 1, value: header.into(), length: 1 });
-        }
         let (packet, length) = scanner.next(Input { bytes, is_last: false })?;
         let (kind, value) = match packet {
             Packet::Address { address, context: None } => (2, Target::from(address).0),
@@ -154,7 +156,7 @@ impl Stepper for Etm {
             Packet::CycleCount { .. } => (7, 0),
             Packet::Sync => (8, 0),
             Packet::Damaged => return None,
-            _ if length == 1 => (1, header.into()),
+            _ if length == 1 => return Some(Token::of_header(header)),
             _ => return None,
         };
         (length <= parser::SYNC.len()).then_some(Token { kind, value, length })

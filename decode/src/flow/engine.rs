@@ -54,10 +54,10 @@ impl<'r, P: Stepper, S: Slot> Engine<'r, P, S> {
             self.empty_cache(&mut []);
             self.bytes_cached = 0;
         }
-        self.bytes_cached += stretches
-            .iter()
-            .map(|stretch| stretch.limit.saturating_sub(stretch.position))
-            .sum::<usize>();
+        let bytes: usize =
+            stretches.iter().map(|stretch| stretch.limit.saturating_sub(stretch.position)).sum();
+        self.bytes_cached += bytes;
+        self.windows.forgive(bytes);
         let mut lanes: Vec<Lane<'_, P>> = Vec::with_capacity(LANES.min(stretches.len()));
         let mut waiting = 0..stretches.len();
         loop {
@@ -70,7 +70,7 @@ impl<'r, P: Stepper, S: Slot> Engine<'r, P, S> {
                 return;
             }
             match self.run(&mut lanes) {
-                Some(ended) => {
+                (ended, Progress::Ended) => {
                     let mut lane = lanes.swap_remove(ended);
                     let stretch = &mut stretches[lane.index];
                     stretch.position = lane.position();
@@ -78,7 +78,8 @@ impl<'r, P: Stepper, S: Slot> Engine<'r, P, S> {
                     self.transitions.restore(lane.state, &mut lane.machine);
                     stretch.cursor = lane.machine.suspend(&self.code);
                 }
-                None => self.empty_cache(&mut lanes),
+                (_, Progress::Crowded) => self.windows.grow(),
+                _ => self.empty_cache(&mut lanes),
             }
         }
     }
@@ -92,32 +93,39 @@ impl<'r, P: Stepper, S: Slot> Engine<'r, P, S> {
     pub fn into_totals(self) -> Totals {
         let Self { code, mut tally, mut transitions, mut windows, .. } = self;
         windows.fold_into(&mut transitions);
-        transitions.drain_into(&mut tally);
-        drop((windows, transitions));
+        drop(windows);
+        transitions.fold_into(&mut tally);
+        drop(transitions);
         tally.into_totals(&code.graph)
     }
 
     fn empty_cache(&mut self, lanes: &mut [Lane<'_, P>]) {
-        lanes.iter_mut().for_each(|lane| self.transitions.restore(lane.state, &mut lane.machine));
+        let Self { code, tally, transitions, .. } = self;
+        let mut miss_path = MissPath { code, tally, transitions };
+        for lane in &mut *lanes {
+            miss_path.settle(lane);
+            miss_path.transitions.restore(lane.state, &mut lane.machine);
+        }
         self.windows.fold_into(&mut self.transitions);
         self.windows.clear();
-        self.transitions.drain_into(&mut self.tally);
+        self.transitions.fold_into(&mut self.tally);
+        self.transitions.clear();
         lanes.iter_mut().for_each(|lane| lane.state = self.transitions.ids_of(&lane.machine));
     }
 
-    /// Runs until a lane ends, and gives its index; or until the cache is full.
+    /// Runs until a lane ends or a cache needs attention, and gives that lane's index.
     #[inline(never)]
-    fn run(&mut self, lanes: &mut [Lane<'_, P>]) -> Option<usize> {
+    fn run(&mut self, lanes: &mut [Lane<'_, P>]) -> (usize, Progress) {
         let Self { code, tally, transitions, windows, .. } = self;
         let (mut table, mut miss_path) = (windows.table(), MissPath { code, tally, transitions });
-        lanes.iter_mut().for_each(|lane| lane.aim(&table));
+        lanes.iter_mut().filter(|lane| !lane.filling.is_active).for_each(|lane| lane.aim(&table));
         loop {
             for (index, lane) in lanes.iter_mut().enumerate() {
                 if !lane.try_window(&mut table) {
                     match miss_path.advance(lane, &mut table) {
                         Progress::Moved => {}
-                        Progress::Ended => return Some(index),
-                        Progress::CacheFull => return None,
+                        Progress::Waiting => continue,
+                        other => return (index, other),
                     }
                 }
                 lane.aim(&table);

@@ -2,7 +2,7 @@
 
 use super::interner::Interner;
 use super::tally::{Branch, Range};
-use crate::isa::{BranchKind, Exit, Isa};
+use crate::isa::{BranchKind, Exit, Isa, Straight};
 use crate::{BinaryId, Cause, FileOffset, Image, Images, Location};
 
 /// Longer runs without a branch are cut at multiples of this, so that jumps into a large stretch
@@ -78,28 +78,56 @@ pub(super) struct Link {
 const UNLINKED: u32 = u32::MAX;
 
 struct Node {
-    block: Result<Block, Cause>,
+    key: Key,
+    /// `None` if there is no instruction to read there.
+    shape: Option<Shape>,
     /// The blocks after falling through and after branching.
     successors: [u32; 2],
 }
 
+/// The part of a [`Block`] that its key does not have.
+#[derive(Clone, Copy)]
+struct Shape {
+    run: Straight,
+    exits_locally: bool,
+    continues_locally: bool,
+}
+
+impl Node {
+    #[inline(always)]
+    fn block(&self, id: u32) -> Option<Block> {
+        let Shape { run, exits_locally, continues_locally } = self.shape?;
+        let Straight { length, instructions, last_length, exit } = run;
+        let start = Location { binary: self.key.binary, offset: self.key.offset };
+        Some(Block {
+            id,
+            start,
+            length,
+            instructions,
+            last_length,
+            exit,
+            exits_locally,
+            continues_locally,
+        })
+    }
+}
+
 pub(crate) struct Graph<'r> {
     pub images: &'r Images<'r>,
-    keys: Interner<Key>,
-    nodes: Vec<Node>,
+    nodes: Interner<Node>,
 }
 
 impl<'r> Graph<'r> {
     pub fn new(images: &'r Images<'r>) -> Self {
-        Self { images, keys: Interner::default(), nodes: Vec::new() }
-    }
-
-    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.nodes.iter().flat_map(|node| &node.block)
+        Self { images, nodes: Interner::default() }
     }
 
     pub fn len(&self) -> usize {
-        self.nodes.len()
+        self.nodes.values().len()
+    }
+
+    pub fn get(&self, id: u32) -> Option<Block> {
+        self.nodes.get(id).block(id)
     }
 
     /// The block at `start`. With a `cut` above 0, only its instructions that begin before that
@@ -107,57 +135,53 @@ impl<'r> Graph<'r> {
     pub fn block(&mut self, start: Location, isa: Isa, cut: u16) -> Result<Block, Cause> {
         let Location { binary, offset } = start;
         let image = self.images.get(binary).map_err(|_| Cause::NoImage(binary))?;
+        let code = image.code(offset).ok_or(Cause::OutsideCode(binary))?;
         let key = Key { offset, binary, isa, cut };
-        let id = self.keys.id(&key);
-        if id as usize == self.nodes.len() {
-            self.nodes.push(Node { block: read(image, &key, id), successors: [UNLINKED; 2] });
-        }
-        self.nodes[id as usize].block
+        let new =
+            || Node { shape: read(image, code, &key), key: key.clone(), successors: [UNLINKED; 2] };
+        let id = self.nodes.id_by(&key, |node| &node.key, new);
+        self.get(id).ok_or(match isa {
+            Isa::X86 { .. } => Cause::UnknownInstruction(binary),
+            _ => Cause::OutsideCode(binary),
+        })
     }
 
     /// The block that `link` leads to, which is in `isa`.
     #[inline]
     pub(super) fn follow(&mut self, link: Link, isa: Isa) -> Result<Block, Cause> {
-        let from = &self.nodes[link.block as usize];
-        if let Some(known) = self.nodes.get(from.successors[usize::from(link.taken)] as usize) {
-            return known.block;
+        let successor = self.nodes.get(link.block).successors[usize::from(link.taken)];
+        if let Some(known) =
+            self.nodes.values().get(successor as usize).and_then(|node| node.block(successor))
+        {
+            return Ok(known);
         }
-        let from = from.block?;
+        let from = self.get(link.block).expect("links start at blocks");
         let distance = from
             .direct_target()
             .filter(|_| link.taken)
             .map_or(from.length.into(), |(_, distance)| distance);
         let next = self.block(from.start.plus(distance), isa, 0)?;
-        self.nodes[link.block as usize].successors[usize::from(link.taken)] = next.id;
+        self.nodes.get_mut(link.block).successors[usize::from(link.taken)] = next.id;
         Ok(next)
     }
 }
 
-fn read(image: &Image, key: &Key, id: u32) -> Result<Block, Cause> {
-    let &Key { binary, offset, .. } = key;
-    let code = image.code(offset).ok_or(Cause::OutsideCode(binary))?;
+fn read(image: &Image, code: &[u8], key: &Key) -> Option<Shape> {
     let limit = match key.cut {
-        0 => 2 * LONG_RUN - offset.0 % LONG_RUN,
+        0 => 2 * LONG_RUN - key.offset.0 % LONG_RUN,
         cut => cut.into(),
     };
-    let run = key.isa.read_straight(code, offset.0, limit as usize).ok_or(match key.isa {
-        Isa::X86 { .. } => Cause::UnknownInstruction(binary),
-        _ => Cause::OutsideCode(binary),
-    })?;
-    let mut block = Block {
-        id,
-        start: Location { binary, offset },
-        length: run.length as u16,
-        instructions: run.instructions as u16,
-        last_length: run.last_length,
-        exit: run.exit,
-        exits_locally: false,
-        continues_locally: (run.length as usize) < code.len(),
+    let run = key.isa.read_straight(code, key.offset.0, limit as usize)?;
+    let at_target = match run.exit {
+        Exit::Direct { distance, .. } => image.code(
+            key.offset.plus(run.length).plus(i64::from(distance) - i64::from(run.last_length)),
+        ),
+        _ => None,
     };
-    if let Some((_, distance)) = block.direct_target() {
-        let at_target = image.code(offset.plus(distance));
-        block.exits_locally =
-            at_target.is_some_and(|c| c.as_ptr_range().end == code.as_ptr_range().end);
-    }
-    Ok(block)
+    Some(Shape {
+        run,
+        exits_locally: at_target
+            .is_some_and(|target| target.as_ptr_range().end == code.as_ptr_range().end),
+        continues_locally: usize::from(run.length) < code.len(),
+    })
 }

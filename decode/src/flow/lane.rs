@@ -2,6 +2,7 @@
 
 use super::engine::Stretch;
 use super::machine::Machine;
+use super::miss::Filling;
 use super::transitions::StateIds;
 use super::windows::{Slot, Table, WINDOW, window_key};
 use super::{Input, Stepper};
@@ -17,6 +18,7 @@ pub(super) struct Lane<'b, P: Stepper> {
     slot: usize,
     tick_count: u8,
     pub machine: Machine<P>,
+    pub filling: Filling<P>,
     input: Input<'b>,
     limit: usize,
     /// How far the last packet ran past the limit.
@@ -43,6 +45,7 @@ impl<'b, P: Stepper> Lane<'b, P> {
             key: 0,
             slot: 0,
             tick_count: 0,
+            filling: Filling::idle(machine.scanner.clone()),
             machine,
             input,
             limit,
@@ -76,6 +79,11 @@ impl<'b, P: Stepper> Lane<'b, P> {
             }
             None => usize::MAX,
         };
+    }
+
+    /// Makes every lookup miss, until the lane is aimed again.
+    pub fn miss(&mut self) {
+        self.slot = usize::MAX;
     }
 
     /// Takes the window that was aimed at, if the table has it.

@@ -13,6 +13,7 @@ mod miss;
 mod parallel;
 mod returns;
 mod seam;
+mod slots;
 mod tally;
 mod transitions;
 mod walker;
@@ -40,11 +41,31 @@ pub(crate) struct Input<'a> {
 /// All that a packet means to the flow, however it was compressed.
 #[derive(Clone, Copy)]
 pub(crate) struct Token {
-    /// Tells the meanings of `value` apart; from 1 to 15.
-    pub kind: u8,
+    /// Tells the meanings of `value` apart; from 2 to 15, or 1 for a header alone.
+    pub kind: u32,
     pub value: u64,
     /// The packet's length, up to 16.
     pub length: usize,
+}
+
+impl Token {
+    /// A packet that is nothing but its header.
+    pub fn of_header(header: u8) -> Self {
+        Self { kind: 1, value: header.into(), length: 1 }
+    }
+
+    /// The next packet's token. If the packet may change the scanner, `scanned` gets the result.
+    #[inline(always)]
+    fn next<P: Stepper>(
+        scanner: &P::Scanner,
+        bytes: &[u8],
+        scanned: &mut Option<P::Scanner>,
+    ) -> Option<Self> {
+        match *bytes.first()? {
+            header if P::is_outcomes(scanner, header) => Some(Self::of_header(header)),
+            _ => P::token(scanned.insert(scanner.clone()), bytes),
+        }
+    }
 }
 
 /// The rules of one trace protocol.
@@ -65,7 +86,10 @@ pub(crate) trait Stepper: 'static {
     /// The first place in `bytes` where such a decoder can join in.
     fn find_sync(bytes: &[u8]) -> Option<usize>;
 
-    /// Scans the next packet, if it is of a kind worth caching. Otherwise `scanner` is spoilt.
+    /// Whether `byte` is a whole packet of branch outcomes, which leaves the scanner as it is.
+    fn is_outcomes(scanner: &Self::Scanner, byte: u8) -> bool;
+
+    /// Scans any other packet, if it is of a kind worth caching. Otherwise `scanner` is spoilt.
     fn token(scanner: &mut Self::Scanner, bytes: &[u8]) -> Option<Token>;
 
     /// If the next packet only tells time, applies it and gives its length.

@@ -15,10 +15,14 @@ use crate::pt::Pt;
 use crate::recording::{Chunk, Chunks, Item};
 use crate::{Images, Losses, Protocol};
 
+const WINDOW_TABLE_BYTES: usize = 32 << 20;
+/// As many as fit in a table of 64 MB.
+const TRANSITIONS: usize = 1_300_000;
+
 /// How much to cache. The result is the same for all three.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Cache {
-    /// Sized for speed, within about 150 MB a thread.
+    /// Sized for speed, within about 250 MB a thread.
     #[default]
     Normal,
     /// A few entries, so that tests see constant eviction.
@@ -64,9 +68,10 @@ fn count_with<P: Stepper, S: Slot>(images: &Images<'_>, options: &Options<'_>) -
     let chunk_size = options.chunk_size.unwrap_or((size / (4 * threads)).clamp(128 << 10, 2 << 20));
     let chunks = Chunks::new(recording, chunk_size.min(MAX_DECODED_AT_ONCE));
     let cache = match options.cache {
-        Cache::Normal => {
-            CacheSize { window_bits: (size / 64).max(2).ilog2().min(18), transitions: 850_000 }
-        }
+        Cache::Normal => CacheSize {
+            window_bits: (WINDOW_TABLE_BYTES / size_of::<S>()).ilog2(),
+            transitions: TRANSITIONS,
+        },
         Cache::Tiny => CacheSize { window_bits: 3, transitions: 100 },
         Cache::Off => CacheSize { window_bits: 1, transitions: 0 },
     };

@@ -9,17 +9,39 @@ const KEPT: usize = 32 << 10;
 /// The entry under all that is known. Popping it leaves it in place.
 const UNKNOWN: u32 = 1;
 
-/// Numbers return addresses, so that a window compares four of them at once. 0 is never used.
+/// Numbers return addresses, so that a window compares four of them at once. Addresses in the
+/// first few regions seen are numbered by arithmetic, which needs no large table.
 #[derive(Default)]
-pub(super) struct ReturnSites(Interner<u64>);
+pub(super) struct ReturnSites {
+    regions: Vec<u64>,
+    others: Interner<u64>,
+}
+
+const REGION_BITS: u32 = 25;
+const REGIONS: usize = 31;
+/// The numbers below this are 0, which is never used, [`UNKNOWN`] and the other addresses.
+const FIRST_IN_REGION: u32 = 1 << 30;
 
 impl ReturnSites {
     fn id(&mut self, address: u64) -> u32 {
-        self.0.id(&address) + UNKNOWN + 1
+        let region = address >> REGION_BITS;
+        let index =
+            self.regions.iter().position(|&known| known == region).unwrap_or(self.regions.len());
+        if index == REGIONS {
+            return self.others.id(&address) + UNKNOWN + 1;
+        }
+        self.regions.extend((index == self.regions.len()).then_some(region));
+        FIRST_IN_REGION + ((index as u32) << REGION_BITS | address as u32 % (1 << REGION_BITS))
     }
 
     fn address(&self, id: u32) -> Option<u64> {
-        id.checked_sub(UNKNOWN + 1).map(|index| *self.0.get(index))
+        match id.checked_sub(FIRST_IN_REGION).map(u64::from) {
+            Some(id) => Some(
+                self.regions[(id >> REGION_BITS) as usize] << REGION_BITS
+                    | (id % (1 << REGION_BITS)),
+            ),
+            None => id.checked_sub(UNKNOWN + 1).map(|index| *self.others.get(index)),
+        }
     }
 }
 
@@ -138,4 +160,21 @@ impl ReturnStack {
 pub(super) struct StackChange {
     pub popped: [u32; WINDOW_DEPTH],
     pub pushed: [u32; WINDOW_DEPTH],
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(50))]
+
+        #[test]
+        fn a_stack_gives_back_its_addresses(addresses in prop::collection::vec(any::<u64>(), 0..200)) {
+            let mut sites = ReturnSites::default();
+            prop_assert_eq!(ReturnStack::new(&addresses, &mut sites).addresses(&sites), addresses);
+        }
+    }
 }

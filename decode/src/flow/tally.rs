@@ -157,17 +157,22 @@ impl Tally {
 
     pub fn into_totals(mut self, graph: &Graph<'_>) -> Totals {
         self.block_counts.resize(2 * graph.len(), 0);
-        let counts = |block: &Block| self.block_counts.as_chunks::<2>().0[block.id as usize];
-        let mut blocks: Vec<&Block> = graph.blocks().collect();
-        blocks.sort_by_cached_key(|block| (block.start, block.length));
+        let counts = self.block_counts.as_chunks().0;
+        let ran = (0..)
+            .zip(counts)
+            .filter(|(_, counts)| **counts != [0, 0])
+            .filter_map(|(id, _)| graph.get(id));
+        let mut order: Vec<(BinaryId, FileOffset, u16, u32)> =
+            ran.map(|b| (b.start.binary, b.start.offset, b.length, b.id)).collect();
+        order.sort_unstable();
         let mut totals = Totals::default();
-        totals
-            .ranges
-            .extend(blocks.iter().map(|block| (block.range(), counts(block).iter().sum())));
-        let taken = blocks.iter().filter(|block| counts(block)[1] > 0);
-        totals
-            .branches
-            .extend(taken.filter_map(|block| Some((block.local_branch()?, counts(block)[1]))));
+        for block in order.into_iter().filter_map(|(.., id)| graph.get(id)) {
+            let [fell, branched] = counts[block.id as usize];
+            totals.ranges.push((block.range(), fell + branched));
+            totals.branches.extend(
+                block.local_branch().filter(|_| branched > 0).map(|branch| (branch, branched)),
+            );
+        }
         let local = totals.branches.len();
         for (&event, &count) in self.events.values().iter().zip(&self.event_counts) {
             match event {

@@ -1,14 +1,15 @@
 //! The first cache: what one packet does to the flow in one state.
 
-use rustc_hash::FxHashMap;
+use bytemuck::{Pod, Zeroable};
 
 use super::interner::Interner;
 use super::machine::{Core, Machine};
+use super::slots::{Slots, View};
 use super::tally::{Counter, Tally};
 use super::{Stepper, Token};
 
 /// A decoder's scanner and core, as numbers.
-#[derive(Clone, Copy, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct StateIds {
     pub scanner: u32,
@@ -19,43 +20,48 @@ pub(super) struct StateIds {
 /// Marks a `next` that is a node for the next pop, and `pushes` that lie in `effects`.
 const INDIRECT: u32 = 1 << 31;
 
-/// A core and a token; or a pop node and the return address found.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Key([u32; 3]);
-
-impl std::hash::Hash for Key {
-    #[inline(always)]
-    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        hasher.write_u32(self.0[0]);
-        hasher.write_u64(u64::from(self.0[1]) | u64::from(self.0[2]) << 32);
-    }
-}
-
-impl Key {
-    #[inline(always)]
-    fn new(core: u32, Token { kind, value, length }: Token) -> Self {
-        Self([
-            core << 8 | u32::from(kind) << 4 | length as u32 & 0xf,
-            value as u32,
-            (value >> 32) as u32,
-        ])
-    }
-
-    fn after_pop(node: u32, popped: u32) -> Self {
-        Self([0, node, popped])
-    }
-}
-
 /// A step that pops is a chain of entries, each but the last naming the node for the next pop.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 struct Entry {
+    /// A token's value, or a node and the return address found.
+    value: u64,
+    /// A core with a token's kind and length, 1 after a pop, or 0 in an empty slot.
+    tag: u32,
     next: u32,
     /// Uses that the tally has not been told of.
     hits: u32,
     /// The place of its list of counters in `effects`.
     counters: u32,
-    /// None (0), one return address, or the place of a list.
-    pushes: u32,
+    /// Up to two return addresses padded with zeros, or the place of a list.
+    pushes: [u32; 2],
+}
+
+/// A search for a step, which takes one probe and another for each pop.
+#[derive(Clone, Copy)]
+pub(super) struct Search {
+    value: u64,
+    tag: u32,
+    pops: usize,
+}
+
+impl Search {
+    #[inline(always)]
+    pub fn new(core: u32, Token { kind, value, length }: Token) -> Self {
+        Self { value, tag: core << 8 | kind << 4 | length as u32 & 0xf, pops: 0 }
+    }
+
+    fn pop(&mut self, node: u32, popped: u32) {
+        *self =
+            Self { value: u64::from(node) << 32 | u64::from(popped), tag: 1, pops: self.pops + 1 };
+    }
+}
+
+pub(super) enum Probe<'a> {
+    Found(Transition<'a>),
+    /// The step pops, so the search goes on.
+    Pending,
+    Unseen,
 }
 
 pub(super) struct Transition<'a> {
@@ -68,7 +74,9 @@ pub(super) struct Transition<'a> {
 pub(super) struct Transitions<P: Stepper> {
     pub scanners: Interner<P::Scanner>,
     cores: Interner<Core<P>>,
-    entries: FxHashMap<Key, Entry>,
+    /// Open addressing, so that an entry can be fetched ahead of its use.
+    entries: Slots<Entry>,
+    len: usize,
     /// Lists, each led by its length.
     effects: Vec<u32>,
     capacity: usize,
@@ -78,10 +86,23 @@ fn list(effects: &[u32], place: u32) -> &[u32] {
     &effects[place as usize + 1..][..effects[place as usize] as usize]
 }
 
+/// The slot that has this key, or the empty one where it belongs.
+#[inline(always)]
+fn place(entries: &View<'_, Entry>, value: u64, tag: u32) -> usize {
+    let mut index = entries.index(value, tag.into());
+    loop {
+        let entry = &entries.slots[index];
+        if entry.tag == tag && entry.value == value || entry.tag == 0 {
+            return index;
+        }
+        index = (index + 1) & (entries.slots.len() - 1);
+    }
+}
+
 impl<P: Stepper> Transitions<P> {
     pub fn new(capacity: usize) -> Self {
-        let (scanners, cores, entries, effects) = Default::default();
-        Self { scanners, cores, entries, effects, capacity }
+        let (scanners, cores, effects) = Default::default();
+        Self { scanners, cores, entries: Slots::new(8), len: 0, effects, capacity }
     }
 
     pub fn ids_of(&mut self, machine: &Machine<P>) -> StateIds {
@@ -96,51 +117,83 @@ impl<P: Stepper> Transitions<P> {
         machine.core.clone_from(self.cores.get(ids.core - 1));
     }
 
-    /// A known step. `stack` gives the return address at each depth.
+    /// Whether a probe is likely to wait for memory, so that other work should be done first.
+    pub fn is_large(&self) -> bool {
+        self.len > 64 << 10
+    }
+
     #[inline(always)]
-    pub fn find(
-        &mut self,
-        core: u32,
-        token: Token,
-        stack: impl Fn(usize) -> u32,
-    ) -> Option<Transition<'_>> {
-        let (mut key, mut pops) = (Key::new(core, token), 0);
-        let mut entry = self.entries.get(&key)?;
-        while entry.next & INDIRECT != 0 {
-            key = Key::after_pop(entry.next, stack(pops));
-            entry = self.entries.get(&key)?;
-            pops += 1;
+    pub fn prefetch(&mut self, search: &Search) {
+        let entries = self.entries.view();
+        let index = entries.index(search.value, search.tag.into());
+        entries.prefetch(index);
+    }
+
+    /// Takes `search` one probe further. `stack` gives the return address at each depth.
+    #[inline(always)]
+    pub fn probe(&mut self, search: &mut Search, stack: impl Fn(usize) -> u32) -> Probe<'_> {
+        let entries = self.entries.view();
+        let Entry { tag, next, hits, pushes, .. } =
+            &mut entries.slots[place(&entries, search.value, search.tag)];
+        if *tag == 0 {
+            return Probe::Unseen;
         }
-        let Entry { next, hits, pushes, .. } = self.entries.get_mut(&key)?;
-        let pushes = match *pushes {
-            0 => &[],
-            1..INDIRECT => std::slice::from_ref(pushes),
-            place => list(&self.effects, place - INDIRECT),
+        if *next & INDIRECT != 0 {
+            search.pop(*next, stack(search.pops));
+            return Probe::Pending;
+        }
+        let pushes = match pushes[0].checked_sub(INDIRECT) {
+            Some(place) => list(&self.effects, place),
+            None => &pushes[..usize::from(pushes[0] != 0) + usize::from(pushes[1] != 0)],
         };
-        Some(Transition { next: *next, pops, pushes, hits })
+        Probe::Found(Transition { next: *next, pops: search.pops, pushes, hits })
     }
 
     /// Remembers a step that has been taken once, and has not been counted.
     pub fn insert(
         &mut self,
-        core: u32,
-        token: Token,
+        mut search: Search,
         next: u32,
         journal: (&[u32], &[u32]),
         counters: &[Counter],
     ) {
-        let (mut key, (popped, pushed)) = (Key::new(core, token), journal);
+        let (popped, pushed) = journal;
         for &address in popped {
-            let node = Entry { next: INDIRECT | self.entries.len() as u32, ..Entry::default() };
-            key = Key::after_pop(self.entries.entry(key).or_insert(node).next, address);
+            let node = INDIRECT | self.len as u32;
+            let entry = self.entry(&search);
+            entry.next = if entry.next == 0 { node } else { entry.next };
+            search.pop(entry.next, address);
         }
         let pushes = match *pushed {
-            [] => 0,
-            [one] => one,
-            _ => INDIRECT + self.add_list(pushed),
+            [] => [0, 0],
+            [one] => [one, 0],
+            [first, second] => [first, second],
+            _ => [INDIRECT + self.add_list(pushed), 0],
         };
-        let entry = Entry { next, hits: 1, counters: self.add_list(counters), pushes };
-        self.entries.insert(key, entry);
+        let counters = self.add_list(counters);
+        let entry = self.entry(&search);
+        // Another lane may have taken the same step since this one found it missing.
+        *entry = Entry { next, hits: entry.hits + 1, counters, pushes, ..*entry };
+    }
+
+    fn entry(&mut self, search: &Search) -> &mut Entry {
+        if 8 * self.len >= 5 << self.entries.index_bits() {
+            self.grow();
+        }
+        let entries = self.entries.view();
+        let entry = &mut entries.slots[place(&entries, search.value, search.tag)];
+        self.len += usize::from(entry.tag == 0);
+        (entry.value, entry.tag) = (search.value, search.tag);
+        entry
+    }
+
+    fn grow(&mut self) {
+        let mut grown = Slots::new(self.entries.index_bits() + 1);
+        let view = grown.view();
+        for entry in self.entries.view().slots.iter().filter(|entry| entry.tag != 0) {
+            view.slots[place(&view, entry.value, entry.tag)] = *entry;
+        }
+        self.entries = grown;
     }
 
     fn add_list(&mut self, items: &[u32]) -> u32 {
@@ -158,17 +211,28 @@ impl<P: Stepper> Transitions<P> {
         /// Enough for each lane's state, however small the cache.
         const SPARE_STATES: usize = 64;
         let states = self.cores.values().len().max(self.scanners.values().len() / 2);
-        self.entries.len().max(self.effects.len() / 12) > self.capacity
-            || states > self.capacity / 2 + SPARE_STATES
+        self.len.max(self.effects.len() / 8) > self.capacity
+            || states > self.capacity / 4 + SPARE_STATES
     }
 
-    /// Moves the hits into `tally` and forgets everything, ids included.
-    pub fn drain_into(&mut self, tally: &mut Tally) {
-        for (_, entry) in self.entries.drain().filter(|(_, entry)| entry.hits > 0) {
-            for &counter in list(&self.effects, entry.counters) {
-                tally.add(counter, entry.hits.into());
+    /// Adds every hit to `tally`. The transitions must not be used again.
+    pub fn fold_into(&mut self, tally: &mut Tally) {
+        // In the order of their lists, which is also roughly that of their counters.
+        let used = self.entries.view().slots.iter().filter(|entry| entry.hits > 0);
+        let mut used: Vec<u64> =
+            used.map(|entry| u64::from(entry.counters) << 32 | u64::from(entry.hits)).collect();
+        used.sort_unstable();
+        for entry in used {
+            for &counter in list(&self.effects, (entry >> 32) as u32) {
+                tally.add(counter, entry & 0xffff_ffff);
             }
         }
+    }
+
+    /// Forgets everything, ids included.
+    pub fn clear(&mut self) {
+        self.entries.view().slots.fill(Entry::zeroed());
+        self.len = 0;
         self.scanners.clear();
         self.cores.clear();
         self.effects.clear();

@@ -4,13 +4,14 @@
 //! their transitions until its hits are folded back into them.
 
 use bytemuck::{Pod, Zeroable};
-use memmap2::MmapMut;
 
-use super::Stepper;
 use super::returns::{ReturnStack, StackChange, WINDOW_DEPTH};
-use super::transitions::{StateIds, Transition, Transitions};
+use super::slots::{Slots, View};
+use super::transitions::{Probe, Search, StateIds, Transition, Transitions};
+use super::{Stepper, Token};
 
 pub(super) const WINDOW: usize = 8;
+const FOLDED_TOGETHER: usize = 16;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -49,6 +50,8 @@ pub(super) struct Window {
 
 /// A table entry: a [`Window`], or just its [`Head`] for traces that never use a return stack.
 pub(super) trait Slot: Pod + Send {
+    const HAS_STACK: bool;
+
     fn head(&mut self) -> &mut Head;
     /// Changes the stack as the window does, unless the window popped other addresses.
     fn apply(&self, returns: &mut ReturnStack) -> bool;
@@ -57,6 +60,8 @@ pub(super) trait Slot: Pod + Send {
 }
 
 impl Slot for Head {
+    const HAS_STACK: bool = false;
+
     fn head(&mut self) -> &mut Head {
         self
     }
@@ -76,6 +81,8 @@ impl Slot for Head {
 }
 
 impl Slot for Window {
+    const HAS_STACK: bool = true;
+
     fn head(&mut self) -> &mut Head {
         &mut self.head
     }
@@ -126,25 +133,78 @@ impl Window {
         self.head.next.core = step.next;
         true
     }
+}
 
-    /// Hands the hits on to the transitions that the window covers.
-    fn fold<P: Stepper>(self, transitions: &mut Transitions<P>) {
-        let Head { bytes, state, hits, length, ticks, .. } = self.head;
-        let (mut replay, bytes) = (Self::new(state, bytes), bytes.to_le_bytes());
-        let mut scanner = transitions.scanners.get(state.scanner).clone();
-        while replay.head.length + 2 * ticks < length {
-            let Self { head, change } = replay;
-            let stack = |depth: usize| match depth.checked_sub(head.pushes()) {
-                None => change.pushed[head.pushes() - 1 - depth],
-                Some(below) => self.change.popped[WINDOW_DEPTH - 1 - head.pops() - below],
-            };
-            let token = P::token(&mut scanner, &bytes[head.length.into()..])
-                .expect("the window was made of tokens");
-            let step = transitions
-                .find(head.next.core, token, stack)
-                .expect("a window's transitions outlive it");
-            *step.hits += hits;
-            replay.extend(token.length, &step, stack);
+/// Goes through a window's packets again, to hand its hits on to their transitions.
+struct Replay<P: Stepper> {
+    whole: Window,
+    done: Window,
+    scanner: P::Scanner,
+    length: usize,
+    search: Search,
+}
+
+impl<P: Stepper> Replay<P> {
+    fn new(whole: Window, transitions: &mut Transitions<P>) -> Option<Self> {
+        let done = Window::new(whole.head.state, whole.head.bytes);
+        let mut scanner = transitions.scanners.get(whole.head.state.scanner).clone();
+        let (length, search) = Self::next_search(&whole, &done, &mut scanner)?;
+        transitions.prefetch(&search);
+        Some(Self { whole, done, scanner, length, search })
+    }
+
+    #[inline(always)]
+    fn next_search(
+        whole: &Window,
+        done: &Window,
+        scanner: &mut P::Scanner,
+    ) -> Option<(usize, Search)> {
+        let packets =
+            &whole.head.bytes.to_le_bytes()[..(whole.head.length - 2 * whole.head.ticks).into()];
+        let mut scanned = None;
+        let token = Token::next::<P>(scanner, &packets[done.head.length.into()..], &mut scanned)?;
+        if let Some(scanned) = scanned {
+            *scanner = scanned;
+        }
+        Some((token.length, Search::new(done.head.next.core, token)))
+    }
+
+    /// Makes one probe, and says whether there are more to make.
+    fn advance(&mut self, transitions: &mut Transitions<P>) -> bool {
+        let (Window { head, change }, popped) = (self.done, self.whole.change.popped);
+        let stack = |depth: usize| match depth.checked_sub(head.pushes()) {
+            None => change.pushed[head.pushes() - 1 - depth],
+            Some(below) => popped[WINDOW_DEPTH - 1 - head.pops() - below],
+        };
+        match transitions.probe(&mut self.search, stack) {
+            Probe::Found(step) => {
+                *step.hits += self.whole.head.hits;
+                self.done.extend(self.length, &step, stack);
+                let Some(next) = Self::next_search(&self.whole, &self.done, &mut self.scanner)
+                else {
+                    return false;
+                };
+                (self.length, self.search) = next;
+            }
+            Probe::Pending => {}
+            Probe::Unseen => unreachable!("a window's transitions outlive it"),
+        }
+        transitions.prefetch(&self.search);
+        true
+    }
+}
+
+/// Replays several windows side by side, so that their waits for memory overlap.
+fn fold<P: Stepper>(mut windows: impl Iterator<Item = Window>, transitions: &mut Transitions<P>) {
+    let mut replays: Vec<Replay<P>> = Vec::with_capacity(FOLDED_TOGETHER);
+    loop {
+        let new = windows.by_ref().filter_map(|window| Replay::new(window, transitions));
+        replays.extend(new.take(FOLDED_TOGETHER));
+        if replays.is_empty() {
+            return;
+        }
+        while !replays.is_empty() {
+            replays.retain_mut(|replay| replay.advance(transitions));
         }
     }
 }
@@ -162,99 +222,116 @@ pub(super) fn window_key<P: Stepper>(word: u64) -> (u64, usize) {
 
 /// A direct-mapped table.
 pub(super) struct Windows<S> {
-    memory: MmapMut,
-    /// The table's place in `memory`, aligned for huge pages.
-    bytes: std::ops::Range<usize>,
-    shift: u32,
-    slot: std::marker::PhantomData<S>,
+    slots: Slots<S>,
+    /// Windows that lost their slot while they had hits.
+    evicted: Vec<Window>,
+    /// Memory is dear, so the table grows only after this many more contests for a slot.
+    patience: usize,
+    max_index_bits: u32,
 }
 
 impl<S: Slot> Windows<S> {
-    pub fn new(index_bits: u32) -> Self {
-        const HUGE_PAGE: usize = 2 << 20;
-        let size = size_of::<S>() << index_bits;
-        let memory = MmapMut::map_anon(size + HUGE_PAGE).expect("out of memory for the flow cache");
-        // Lookups are scattered over the table, so on small pages most would miss the TLB.
-        #[cfg(target_os = "linux")]
-        let _ = memory.advise(memmap2::Advice::HugePage);
-        let start = memory.as_ptr().align_offset(HUGE_PAGE);
+    pub fn new(max_index_bits: u32) -> Self {
+        let slots = Slots::new(max_index_bits.min(14));
         Self {
-            memory,
-            bytes: start..start + size,
-            shift: 64 - index_bits,
-            slot: std::marker::PhantomData,
+            patience: Self::patience(&slots, max_index_bits),
+            slots,
+            evicted: Vec::new(),
+            max_index_bits,
         }
+    }
+
+    fn patience(slots: &Slots<S>, max_index_bits: u32) -> usize {
+        if slots.index_bits() < max_index_bits { 1 << slots.index_bits() >> 1 } else { usize::MAX }
     }
 
     #[inline(always)]
     pub fn table(&mut self) -> Table<'_, S> {
-        Table {
-            slots: bytemuck::cast_slice_mut(&mut self.memory[self.bytes.clone()]),
-            shift: self.shift,
+        Table { view: self.slots.view(), evicted: &mut self.evicted, patience: &mut self.patience }
+    }
+
+    /// A few contests are normal, so that a long trace does not grow the table by its length alone.
+    pub fn forgive(&mut self, trace_bytes: usize) {
+        const BYTES_PER_CONTEST: usize = 2048;
+        let most = Self::patience(&self.slots, self.max_index_bits);
+        self.patience = self.patience.saturating_add(trace_bytes / BYTES_PER_CONTEST).min(most);
+    }
+
+    /// Each slot's place in the larger table is next to its old one, so no window is lost.
+    pub fn grow(&mut self) {
+        let mut grown = Slots::new(self.max_index_bits.min(self.slots.index_bits() + 2));
+        let view = grown.view();
+        for &(mut slot) in &*self.slots.view().slots {
+            let Head { state, bytes, .. } = *slot.head();
+            if state.core != 0 {
+                view.slots[index(&view, state, bytes)] = slot;
+            }
         }
+        (self.patience, self.slots) = (Self::patience(&grown, self.max_index_bits), grown);
     }
 
     /// Adds every hit to `transitions`. The windows must not be used again.
     pub fn fold_into<P: Stepper>(&mut self, transitions: &mut Transitions<P>) {
-        for slot in self.table().slots {
-            if slot.head().hits > 0 {
-                slot.unpack().fold(transitions);
-            }
-        }
+        let used = self
+            .slots
+            .view()
+            .slots
+            .iter()
+            .map(|slot| slot.unpack())
+            .filter(|window| window.head.hits > 0);
+        fold(used.chain(self.evicted.drain(..)), transitions);
     }
 
     pub fn clear(&mut self) {
-        self.table().slots.fill(S::zeroed());
+        self.slots.view().slots.fill(S::zeroed());
     }
 }
 
+#[inline(always)]
+fn index<S>(view: &View<'_, S>, state: StateIds, bytes: u64) -> usize {
+    view.index(bytes, bytemuck::cast(state))
+}
+
+/// The table while it is in use.
 pub(super) struct Table<'a, S> {
-    slots: &'a mut [S],
-    shift: u32,
+    view: View<'a, S>,
+    evicted: &'a mut Vec<Window>,
+    patience: &'a mut usize,
 }
 
 impl<S: Slot> Table<'_, S> {
-    #[inline(always)]
-    fn index(&self, state: StateIds, bytes: u64) -> usize {
-        let mixed = bytes.wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            ^ bytemuck::cast::<StateIds, u64>(state).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
-        (mixed >> self.shift) as usize
-    }
-
-    /// Gives a window's slot, and asks the processor to fetch it.
+    /// Gives a window's slot, and starts to fetch it.
     #[inline(always)]
     pub fn prefetch(&self, state: StateIds, bytes: u64) -> usize {
-        let index = self.index(state, bytes);
-        let _slot = self.slots.as_ptr().wrapping_add(index);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 processor has SSE, and a prefetch neither reads nor faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_slot.cast());
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a prefetch neither reads nor faults.
-        unsafe {
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _slot, options(nostack, readonly, preserves_flags));
-        }
+        let index = index(&self.view, state, bytes);
+        self.view.prefetch(index);
         index
     }
 
     #[inline(always)]
     pub fn get(&mut self, index: usize) -> Option<&mut S> {
-        self.slots.get_mut(index)
+        self.view.slots.get_mut(index)
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        *self.patience == 0
     }
 
     /// Stores `window`, unless the slot's holder has been used since the last such attempt.
-    pub fn offer<P: Stepper>(&mut self, window: Window, transitions: &mut Transitions<P>) {
-        let slot = &mut self.slots[self.index(window.head.state, window.head.bytes)];
+    pub fn offer<P: Stepper>(&mut self, window: &Window, transitions: &mut Transitions<P>) {
+        let slot = &mut self.view.slots[index(&self.view, window.head.state, window.head.bytes)];
         let holder = slot.head();
+        *self.patience -= usize::from(holder.state.core != 0 && holder.state != window.head.state);
         if holder.hits as u8 != holder.hits_when_challenged {
             holder.hits_when_challenged = holder.hits as u8;
             return;
         }
         if holder.hits > 0 {
-            slot.unpack().fold(transitions);
+            self.evicted.push(slot.unpack());
         }
-        *slot = S::pack(window);
+        *slot = S::pack(*window);
+        if self.evicted.len() == FOLDED_TOGETHER {
+            fold(self.evicted.drain(..), transitions);
+        }
     }
 }

@@ -105,15 +105,15 @@ impl Exit {
 /// Instructions that run one after another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Straight {
-    pub length: u32,
-    pub instructions: u32,
+    pub length: u16,
+    pub instructions: u16,
     pub last_length: u8,
     pub exit: Exit,
 }
 
 impl Isa {
     /// Reads `code` up to the first instruction that does more than go on, the last one that
-    /// starts before `limit`, or the last one that can be read. `offset` is the place of `code`
+    /// starts before `limit` (at most 32 KiB), or the last one that can be read. `offset` is the place of `code`
     /// in its file, which is aligned as it is in memory.
     pub fn read_straight(self, code: &[u8], offset: u64, limit: usize) -> Option<Straight> {
         let words = || code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
@@ -129,7 +129,7 @@ impl Isa {
 fn straight(instructions: impl Iterator<Item = (u8, Exit)>, limit: usize) -> Option<Straight> {
     let mut run = Straight { length: 0, instructions: 0, last_length: 0, exit: Exit::Next };
     for (last_length, exit) in instructions {
-        let length = run.length + u32::from(last_length);
+        let length = run.length + u16::from(last_length);
         run = Straight { length, instructions: run.instructions + 1, last_length, exit };
         if exit != Exit::Next || length as usize >= limit {
             break;

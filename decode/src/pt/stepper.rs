@@ -102,16 +102,19 @@ impl Stepper for Pt {
     }
 
     #[inline(always)]
+    fn is_outcomes(scanner: &Scanner, byte: u8) -> bool {
+        byte & 1 == 0 && byte > 2 && scanner.is_synced() && !scanner.is_in_block()
+    }
+
+    #[inline]
     fn token(scanner: &mut Scanner, bytes: &[u8]) -> Option<Token> {
-        let header =
-            *bytes.first().filter(|&&header| scanner.is_synced() && header != parser::MTC)?;
-        if header & 1 == 0 && header > 2 && !scanner.is_in_block() {
-            return Some(Token { kind: 1, value: (header >> 1).into(), length: 1 });
+        if !scanner.is_synced() || bytes.first() == Some(&parser::MTC) {
+            return None;
         }
         let (packet, length) = scanner.next(Input { bytes, is_last: false })?;
         // The length tells an address of 0 from none.
         let (kind, value) = match packet {
-            Packet::Tnt(bits) => (1, bits.0),
+            Packet::Tnt(bits) => (9, bits.0),
             Packet::Tip(ip) => (2, ip.value),
             Packet::TipPgd(ip) => (3, ip.value),
             Packet::Fup(ip) => (4, ip.value),

@@ -7,6 +7,7 @@ use etmtrace_capture::perf_data::*;
 use etmtrace_decode::{Cause, Decoded, Recording, Unsupported};
 use etmtrace_fixtures::{Arch, EtmSetup, Module, PtSetup, Scenario, Sink, Unit, synthetic};
 
+use crate::pt_rules;
 use crate::support::*;
 
 /// A generated recording, taken apart so that a test can change its records.
@@ -31,16 +32,21 @@ impl Parts {
         Self { file, module: run.modules[0].clone(), _folder: folder }
     }
 
-    fn decode<'a>(&'a self, change: impl FnOnce(&mut Records<'a>)) -> Decoded {
-        let mut records =
-            self.file.records().map(|raw| self.file.parse_record(&raw).unwrap()).collect();
-        change(&mut records);
+    fn records(&self) -> Records<'_> {
+        self.file.records().map(|raw| self.file.parse_record(&raw).unwrap()).collect()
+    }
+
+    fn assemble(&self, records: &Records<'_>) -> Recording {
         let mut writer = Writer::new(Cursor::new(Vec::new()), self.file.attrs().to_vec()).unwrap();
         records.iter().for_each(|(record, id)| writer.write(0, record, id).unwrap());
         let bytes = writer.finish(self.file.features()).unwrap().into_inner();
-        decode_every_way(
-            &Recording::from_perf_data(&PerfData::parse(bytes.into()).unwrap()).unwrap(),
-        )
+        Recording::from_perf_data(&PerfData::parse(bytes.into()).unwrap()).unwrap()
+    }
+
+    fn decode<'a>(&'a self, change: impl FnOnce(&mut Records<'a>)) -> Decoded {
+        let mut records = self.records();
+        change(&mut records);
+        decode_every_way(&self.assemble(&records))
     }
 
     fn unchanged(&self) -> Decoded {
@@ -194,4 +200,52 @@ fn a_build_id_in_the_mapping_outranks_the_one_for_its_path() {
     };
     assert!(with_id(parts.module.build_id) == parts.unchanged());
     assert!(with_id(etmtrace_capture::BuildId::new(&[7; 16])).ranges.is_empty());
+}
+
+/// Replaces the trace of a PT recording, and maps `pt_rules::CODE` in place of its program.
+fn with_pt_trace(filter: &str, holes: &[u64], trace: &[u8]) -> String {
+    let parts = Parts::new(Unit::Pt(PtSetup::UNCOMPRESSED), None);
+    let Module { path, offsets, .. } = &parts.module;
+    let mut program = std::fs::read(path).unwrap();
+    program[offsets.start as usize..][..pt_rules::CODE.len()].copy_from_slice(pt_rules::CODE);
+    std::fs::write(path, program).unwrap();
+    let filter = filter
+        .replace("START", &format!("{:#x}", offsets.start))
+        .replace("PATH", path.to_str().unwrap());
+    let mut records = parts.records();
+    let Record::AuxtraceInfo { kind, words } = records[1].0 else { panic!() };
+    let words =
+        IntelPtInfo { filter: filter.into(), ..IntelPtInfo::parse(words).unwrap() }.encode();
+    records[1].0 = Record::AuxtraceInfo { kind, words: &words };
+    let id = records.iter().find(|(record, _)| matches!(record, Record::Aux(_))).unwrap().1;
+    for (record, _) in &mut records {
+        match record {
+            Record::Mmap(mmap) => (mmap.start, mmap.offset) = (0x1000, offsets.start),
+            Record::Auxtrace(buffer) => buffer.data = trace,
+            _ => {}
+        }
+    }
+    records.extend(
+        holes
+            .iter()
+            .map(|&size| (Record::Aux(Aux { offset: 0, size, flags: aux_flag::TRUNCATED }), id)),
+    );
+    flow(&parts.assemble(&records))
+}
+
+#[test]
+fn a_direct_branch_out_of_the_address_filter_ends_tracing_despite_erratum_skl014() {
+    use pt_rules::{PGD, PSB, PSBEND, pge};
+    let trace = [PSB, PSBEND, &pge(0x1000), PGD].concat();
+    assert_eq!(with_pt_trace("filter START/0x10@PATH", &[], &trace), "1000-1006 1001>1010");
+    assert_eq!(with_pt_trace("", &[], &trace), "1000-1006 1001>1010 1010-1014");
+}
+
+#[test]
+fn pt_is_not_followed_across_a_truncation() {
+    use pt_rules::{PSB, PSBEND, T, pge};
+    let before = [PSB, PSBEND, &pge(0x1006)].concat();
+    let trace = [&before, T].concat();
+    assert_eq!(with_pt_trace("", &[], &trace), "1006-1008 1006>1000");
+    assert_eq!(with_pt_trace("", &[before.len() as u64], &trace), "BeforeSync");
 }

@@ -246,16 +246,17 @@ impl<'a> Mmap<'a> {
         let in_kernel = raw.misc & MISC_CPU_MODE == MISC_KERNEL;
         let (pid, tid) = (f.id()?.filter(|_| !in_kernel), f.u32()?);
         let (start, length, offset) = (f.u64()?, f.u64()?, f.u64()?);
-        let mut build_id = None;
+        let (mut build_id, mut protection) = (None, 0);
         if raw.kind == RecordKind::MMAP2 {
             let identity = f.bytes(24)?;
             if raw.misc & MISC_MMAP_BUILD_ID != 0 {
                 build_id = BuildId::new(&identity[4..4 + usize::from(identity[0]).min(20)]);
             }
-            f.bytes(8)?;
+            (protection, _) = (f.u32()?, f.u32()?);
         }
-        // The `prot` field is no guide: it is zero in old files and in synthesised kernel maps.
-        let executable = raw.misc & MISC_VARIANT == 0;
+        // The protection is zero in old files and in synthesised kernel maps.
+        let executable =
+            raw.misc & MISC_VARIANT == 0 && (protection == 0 || protection & PROT_EXEC != 0);
         Some(Self { pid, tid, start, length, offset, executable, build_id, path: f.text() })
     }
 

@@ -35,8 +35,7 @@ pub(crate) struct State {
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Threads {
     tid: Option<u32>,
-    /// In a per-thread recording, the only thread that there can be.
-    owner: Option<u32>,
+    is_per_thread: bool,
     during: std::ops::RangeInclusive<Moment>,
     /// The memory of a snapshot's core, whatever the context.
     fixed: Option<View>,
@@ -50,12 +49,15 @@ impl Threads {
         field: ThreadField,
         walker: &mut Walker<'_, '_, impl Sink>,
     ) {
-        self.tid = self.owner.or(tid).or(self.tid);
+        let spaces = &walker.recording().spaces;
+        // Within a pid namespace, the traced id is not the one in the side-band.
+        let tid = tid.filter(|&tid| {
+            !self.is_per_thread || spaces.views(tid, self.during.clone()).next().is_some()
+        });
+        self.tid = tid.or(self.tid);
         match (self.fixed, level, self.tid) {
             (Some(view), ..) => walker.enter([view]),
-            (None, 0, Some(tid)) => {
-                walker.enter(walker.recording().spaces.views(tid, self.during.clone()))
-            }
+            (None, 0, Some(tid)) => walker.enter(spaces.views(tid, self.during.clone())),
             (None, 0, None) => walker.enter([]),
             (None, 1, _) if field == ThreadField::Vmid => walker.enter([View::GUEST]),
             _ => walker.enter([View::KERNEL]),
@@ -125,7 +127,7 @@ impl Stepper for Etm {
         };
         let threads = Threads {
             tid: piece.thread,
-            owner: piece.thread.filter(|_| piece.is_per_thread),
+            is_per_thread: piece.is_per_thread,
             during: piece.during.clone(),
             fixed: stream.memory,
         };

@@ -179,20 +179,20 @@ impl<P: Stepper> MissPath<'_, '_, P> {
         let is_at_tick = lane.filling.has_tick && usize::from(used) == lane.filling.keyed;
         match stop {
             Stop::Unseen => return self.step(lane, true),
-            Stop::NoToken if used == 0 || is_at_tick => {
+            Stop::NoToken => {
                 let ahead = lane.ahead().bytes;
-                let Some(length) =
-                    P::pass_timing(&lane.filling.scanner, &mut lane.machine.side, ahead)
-                else {
-                    return self.step(lane, false);
-                };
-                lane.advance(length);
-                if is_at_tick {
-                    (lane.filling.window.head.length, lane.filling.window.head.ticks) =
-                        (used + 2, 1);
+                match P::pass_timing(&lane.filling.scanner, &mut lane.machine.side, ahead) {
+                    Some(length) => {
+                        lane.advance(length);
+                        // A window with any other time in its key would never be seen again.
+                        let head = &mut lane.filling.window.head;
+                        (head.length, head.ticks) = if is_at_tick { (used + 2, 1) } else { (0, 0) };
+                    }
+                    None if used == 0 || is_at_tick => return self.step(lane, false),
+                    None => {}
                 }
             }
-            Stop::NoToken | Stop::Complete => {}
+            Stop::Complete => {}
         }
         let window = &mut lane.filling.window;
         if window.head.length > 0 && self.transitions.is_enabled() {

@@ -82,6 +82,8 @@ fn a_mistake_is_named_with_its_file() {
     dump(|text| text.replace("TRCIDR2", "TRCIDR3")).expect(1, &["etm.ini", "TRCIDR2"]);
     dump(|text| text.replace("source_data", "dstream_coresight"))
         .expect(1, &["trace.ini", "dstream_coresight"]);
+    dump(|text| text.replace("name=cpu_0", "name=cpu0")).expect(1, &["trace.ini", "core `cpu_0`"]);
+    dump(|text| text.replace("name=ETB", "name=ETR")).expect(1, &["trace.ini", "buffer `ETB`"]);
     dump(|text| text.replace("trace.bin", "gone.bin")).expect(1, &["gone.bin"]);
     assert!(
         dump(|text| text.replace("ETM4", "PTM1.1"))

@@ -24,6 +24,10 @@ impl Speculation {
         Self { queue: std::iter::repeat_n(Element::Placeholder, unseen).collect() }
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        size_of::<Self>() + self.queue.len() * size_of::<Element>()
+    }
+
     pub fn push(&mut self, element: Element) {
         self.queue.push_back(element);
     }

@@ -173,6 +173,10 @@ impl Stepper for Etm {
         Some(bytes.len() - rest.len())
     }
 
+    fn heap_bytes(state: &State) -> usize {
+        state.speculation.as_deref().map_or(0, Speculation::heap_bytes)
+    }
+
     fn step(
         scanner: &mut Scanner,
         state: &mut State,

@@ -107,6 +107,11 @@ pub(crate) trait Stepper: 'static {
         walker: &mut Walker<'_, '_, impl Sink>,
     ) -> Option<usize>;
 
+    /// The memory that a state holds beyond its own size, which counts against the cache's limit.
+    fn heap_bytes(_state: &Self::State) -> usize {
+        0
+    }
+
     /// Reports what is known to have run when the trace ends.
     fn finish(_state: &mut Self::State, _walker: &mut Walker<'_, '_, impl Sink>) {}
 }

@@ -31,7 +31,7 @@ impl ReturnSites {
             return self.others.id(&address) + UNKNOWN + 1;
         }
         self.regions.extend((index == self.regions.len()).then_some(region));
-        FIRST_IN_REGION + ((index as u32) << REGION_BITS | address as u32 % (1 << REGION_BITS))
+        FIRST_IN_REGION + ((index as u32) << REGION_BITS) + address as u32 % (1 << REGION_BITS)
     }
 
     fn address(&self, id: u32) -> Option<u64> {

@@ -74,6 +74,8 @@ pub(super) struct Transition<'a> {
 pub(super) struct Transitions<P: Stepper> {
     pub scanners: Interner<P::Scanner>,
     cores: Interner<Core<P>>,
+    /// The memory that the cores hold on the heap.
+    core_heap: usize,
     /// Open addressing, so that an entry can be fetched ahead of its use.
     entries: Slots<Entry>,
     len: usize,
@@ -102,14 +104,16 @@ fn place(entries: &View<'_, Entry>, value: u64, tag: u32) -> usize {
 impl<P: Stepper> Transitions<P> {
     pub fn new(capacity: usize) -> Self {
         let (scanners, cores, effects) = Default::default();
-        Self { scanners, cores, entries: Slots::new(8), len: 0, effects, capacity }
+        Self { scanners, cores, core_heap: 0, entries: Slots::new(8), len: 0, effects, capacity }
     }
 
     pub fn ids_of(&mut self, machine: &Machine<P>) -> StateIds {
-        StateIds {
-            scanner: self.scanners.id(&machine.scanner),
-            core: self.cores.id(&machine.core) + 1,
-        }
+        let add = || {
+            self.core_heap += P::heap_bytes(&machine.core.1);
+            machine.core.clone()
+        };
+        let core = self.cores.id_by(&machine.core, |core| core, add) + 1;
+        StateIds { scanner: self.scanners.id(&machine.scanner), core }
     }
 
     pub fn restore(&self, ids: StateIds, machine: &mut Machine<P>) {
@@ -210,7 +214,8 @@ impl<P: Stepper> Transitions<P> {
     pub fn is_full(&self) -> bool {
         /// Enough for each lane's state, however small the cache.
         const SPARE_STATES: usize = 64;
-        let states = self.cores.values().len().max(self.scanners.values().len() / 2);
+        let cores = self.cores.values().len() + self.core_heap / size_of::<Core<P>>();
+        let states = cores.max(self.scanners.values().len() / 2);
         self.len.max(self.effects.len() / 8) > self.capacity
             || states > self.capacity / 4 + SPARE_STATES
     }
@@ -232,7 +237,7 @@ impl<P: Stepper> Transitions<P> {
     /// Forgets everything, ids included.
     pub fn clear(&mut self) {
         self.entries.view().slots.fill(Entry::zeroed());
-        self.len = 0;
+        (self.len, self.core_heap) = (0, 0);
         self.scanners.clear();
         self.cores.clear();
         self.effects.clear();

@@ -23,7 +23,9 @@ impl Ini {
         let bytes = open(file).map_err(|cause| ini.error(cause.to_string()))?;
         let text = str::from_utf8(&bytes)
             .map_err(|cause| ini.error(format!("{cause}; save it as UTF-8")))?;
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        for (number, line) in
+            (1..).zip(text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')))
+        {
             let line = without_comment(line).trim();
             let section = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
             match (section, line.split_once('='), ini.sections.last_mut()) {

@@ -13,6 +13,9 @@ use super::piece::{Framing, Piece, Route, reserved_routes};
 use super::{Error, Protocol, Recording, Unit};
 use crate::{RunAddress, etm};
 
+/// A trace source's ID in frames, and where its bytes go.
+type Source = (Option<usize>, Route);
+
 /// The trace unit that a device is, if it traces instructions.
 fn unit(device: &Ini) -> Result<Option<Unit>, Error> {
     const FIRST_ETM4: u64 = 0x4100_f400;
@@ -92,35 +95,48 @@ impl Recording {
         }
         let (binaries, spaces) = memories.finish();
         let mut recording = Self::new(Some(Protocol::Etm), binaries, spaces);
-        let mut routed = Vec::new();
-        for source in &sources {
-            let name = source.get("device", "name")?;
-            let core = trace
-                .entries("core_trace_sources")
-                .find(|(_, traced)| traced.eq_ignore_ascii_case(name));
-            let core = core.and_then(|(core, _)| cores.get(&core.to_lowercase())).copied();
-            let memory = memory_of(&recording.spaces, core.unwrap_or(u32::MAX));
-            let stream =
-                unit(source)?.map(|unit| recording.add_stream(name.into(), unit, Some(memory)));
-            let buffer = trace.find("source_buffers", name);
-            routed.push((buffer, trace_id(source)?, stream.map_or(Route::Ignored, Route::Stream)));
-        }
-        for section in trace
+        let sections = trace
             .get("trace_buffers", "buffers")?
             .split(',')
             .map(str::trim)
-            .filter(|name| !name.is_empty())
-        {
-            let name = trace.get(section, "name")?;
-            let is_in_buffer = |buffer: Option<&str>| {
-                buffer.is_none_or(|buffer| buffer.eq_ignore_ascii_case(name))
+            .filter(|name| !name.is_empty());
+        let mut buffers: Vec<(&str, Vec<Source>)> =
+            sections.map(|section| (section, Vec::new())).collect();
+        for source in &sources {
+            let name = source.get("device", "name")?;
+            let undefined = |kind: &str, other: &str| {
+                trace.error(format!("{name} is tied to the {kind} `{other}`, which is not defined"))
             };
-            let has_list = trace.entries("source_buffers").next().is_some();
-            let own = routed
-                .iter()
-                .filter(|(buffer, ..)| is_in_buffer(*buffer) && (buffer.is_some() || !has_list));
-            let own: Vec<(Option<usize>, Route)> = own.map(|&(_, id, route)| (id, route)).collect();
-            recording.pieces.extend(buffer(&trace, section, &own, open)?);
+            let core = trace
+                .entries("core_trace_sources")
+                .find(|(_, traced)| traced.eq_ignore_ascii_case(name));
+            let core = core.map(|(core, _)| {
+                cores.get(&core.to_lowercase()).ok_or_else(|| undefined("core", core))
+            });
+            let memory =
+                memory_of(&recording.spaces, core.transpose()?.copied().unwrap_or(u32::MAX));
+            let stream =
+                unit(source)?.map(|unit| recording.add_stream(name.into(), unit, Some(memory)));
+            let routed = (trace_id(source)?, stream.map_or(Route::Ignored, Route::Stream));
+            match (trace.find("source_buffers", name), &mut buffers[..]) {
+                (Some(wanted), buffers) => {
+                    let is_it = |section: &str| {
+                        trace
+                            .find(section, "name")
+                            .is_some_and(|name| name.eq_ignore_ascii_case(wanted))
+                    };
+                    let buffer = buffers.iter_mut().find(|(section, _)| is_it(section));
+                    buffer.ok_or_else(|| undefined("buffer", wanted))?.1.push(routed);
+                }
+                // With one buffer, the list of each source's buffer may be left out.
+                (None, [(_, only)]) if trace.entries("source_buffers").next().is_none() => {
+                    only.push(routed)
+                }
+                (None, _) => {}
+            }
+        }
+        for (section, sources) in buffers {
+            recording.pieces.extend(buffer(&trace, section, &sources, open)?);
         }
         Ok(recording)
     }
@@ -130,10 +146,10 @@ impl Recording {
 fn buffer(
     trace: &Ini,
     section: &str,
-    sources: &[(Option<usize>, Route)],
+    sources: &[Source],
     open: Open<'_>,
 ) -> Result<Option<Piece>, Error> {
-    let as_stream = |&(_, route): &(Option<usize>, Route)| {
+    let as_stream = |&(_, route): &Source| {
         if let Route::Stream(id) = route { Some(id) } else { None }
     };
     let Some(first) = sources.iter().find_map(as_stream) else { return Ok(None) };

@@ -126,6 +126,25 @@ fn the_return_stack_supplies_targets_but_not_across_a_gap_or_sync() {
 }
 
 #[test]
+fn a_source_address_after_a_return_goes_on_from_the_return_stack() {
+    let found =
+        run_with(EtmRegisters { configr: 1 << 12, ..ETE }, &[&start(0x1000), E, E, &[0xb4, 0x03]]);
+    assert_eq!(found, "1000-1008 1004>1020 1020-102c 1028>1008 1008-1010 100c>1000");
+}
+
+#[test]
+fn zeros_are_padding_only_before_a_sync_or_the_end() {
+    assert_eq!(
+        run(&[&start(0x1008), N, &[0; 13], &start(0x1008), N, &[0; 40]]),
+        "1008-1010 1008-1010"
+    );
+    assert_eq!(
+        run(&[&start(0x1008), N, &[0; 13], E, &start(0x1008), N]),
+        "1008-1010 Damaged 1008-1010"
+    );
+}
+
+#[test]
 fn a_broadcast_address_overrides_the_computed_one() {
     let found = run_with(
         EtmRegisters { configr: 1 << 3, ..ETE },

@@ -135,12 +135,8 @@ fn an_exec_to_the_same_address_within_one_buffer_is_told_by_what_fits() {
         scenario.processes[0].programs.push(Program { run: &runs[1], shift: 0 });
         let path = folder.path().join("perf.data");
         let truth = scenario.record(unit, &path).unwrap();
-        let decoded = decode_every_way(&open(&path));
-        assert!(decoded.losses.is_empty());
-        // The few instructions just before the exec can fit both of these look-alike programs.
-        for (part, counts) in decoded.by_binary().zip(truth.binaries.values()) {
-            let found: u64 = part.ranges.iter().map(|(_, count)| count).sum();
-            assert!(found.abs_diff(counts.ranges.values().sum()) < 10);
-        }
+        let recording = open(&path);
+        let decoded = decode_every_way(&recording);
+        assert_true_counts(&recording, &decoded, &truth);
     }
 }

@@ -198,3 +198,12 @@ fn the_return_stack_survives_unreadable_code_only_while_it_is_sure() {
         format!("{calls} 100c-100d UnknownReturn")
     );
 }
+
+#[test]
+fn untraced_and_unreadable_code_may_return_and_call_back() {
+    let calls = "102a-102f 102a>1008 1008-100a 1008>9000";
+    let found = run(&[&start(0x102a), &ip(0x01, 0x9000), &pge(0x100a), PGD, &pge(0x100c), T]);
+    assert_eq!(found, format!("{calls} 100a-100c 100c-100d 100c>102f"));
+    let found = run(&[&start(0x102a), &tip(0x9000), &tip(0x100c), T]);
+    assert_eq!(found, format!("{calls} Unmapped 100c-100d UnknownReturn"));
+}

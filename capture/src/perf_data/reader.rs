@@ -165,6 +165,11 @@ impl PerfData {
         Records::new(&self.bytes, self.features.initial_records.clone(), self.data.clone())
     }
 
+    /// The record whose [`offset`](RawRecord::offset) this is.
+    pub fn record_at(&self, offset: usize) -> Option<RawRecord<'_>> {
+        split_record(&self.bytes, offset)
+    }
+
     /// Parses a record's fields, or gives `None` if it is too short for them.
     pub fn parse_record<'a>(&self, raw: &RawRecord<'a>) -> Option<(Record<'a>, SampleId)> {
         Record::parse(raw, self.attrs.get(self.event_of(raw)).unwrap_or(&Attr::default()))

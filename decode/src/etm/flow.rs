@@ -112,12 +112,11 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
             ThreadField::ContextId => context.context_id,
             ThreadField::Vmid => context.vmid,
         };
-        let before = self.walker.view();
-        let threads = self.threads.get();
-        threads.enter(tid, context.level, self.config.thread_field, self.walker);
-        // A switch between two processes, with the kernel's part left out of the trace.
-        if context.level == 0 && before.is_process() && !before.is_same_process(&self.walker.view())
-        {
+        let was_in_user_code = self.walker.view().is_process();
+        let is_switch =
+            self.threads.get().enter(tid, context.level, self.config.thread_field, self.walker);
+        // A switch between two threads, with the kernel's part left out of the trace.
+        if is_switch && was_in_user_code && context.level == 0 {
             self.flow.position = Position::Unknown;
         }
         self.flow.may_jump = true;
@@ -278,7 +277,13 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
 
     /// Every branch before `source` fell through, and the one there was taken.
     fn source_address(&mut self, source: Target) {
-        if !matches!(self.flow.position, Position::At(at) if at.address() <= source.address()) {
+        match self.flow.position {
+            Position::Leaving(site) if self.config.return_stack() => self.return_implicitly(site),
+            Position::Leaving(_) => self.lose(Cause::NoAddress),
+            _ => {}
+        }
+        if !matches!(self.flow.position, Position::At(at) | Position::Raised(at, _) if at.address() <= source.address())
+        {
             self.flow.position = Position::At(source);
         }
         let Some((mut start, isa)) = self.origin() else { return };

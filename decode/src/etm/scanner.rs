@@ -60,10 +60,15 @@ impl Scanner {
     /// still a good place to resume.
     fn recover(&mut self, Input { bytes, is_last }: Input<'_>) -> Option<(Packet, usize)> {
         let zeros = bytes.iter().take(SYNC.len()).take_while(|&&byte| byte == 0).count();
+        if zeros == SYNC.len() {
+            // Padding, if nothing but zeros comes before the end or the next A-Sync.
+            self.synced = false;
+            return Some((Packet::Unsynced, 1));
+        }
         if zeros > 0 && bytes.len() < zeros + 2 && !is_last {
             return None;
         }
-        self.synced = (1..SYNC.len()).contains(&zeros) && bytes[zeros..].starts_with(&[0x80, 0x01]);
+        self.synced = zeros > 0 && bytes[zeros..].starts_with(&[0x80, 0x01]);
         Some((Packet::Damaged, if self.synced { zeros + 1 } else { 1 }))
     }
 

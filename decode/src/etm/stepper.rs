@@ -17,6 +17,7 @@ pub(crate) struct Etm;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Phase {
+    Starting,
     AwaitingSync,
     AwaitingInfo,
     Following,
@@ -42,18 +43,20 @@ pub(crate) struct Threads {
 }
 
 impl Threads {
+    /// Applies a context, and says whether it is another thread's.
     pub(super) fn enter(
         &mut self,
         tid: Option<u32>,
         level: u8,
         field: ThreadField,
         walker: &mut Walker<'_, '_, impl Sink>,
-    ) {
+    ) -> bool {
         let spaces = &walker.recording().spaces;
         // Within a pid namespace, the traced id is not the one in the side-band.
         let tid = tid.filter(|&tid| {
             !self.is_per_thread || spaces.views(tid, self.during.clone()).next().is_some()
         });
+        let is_switch = self.fixed.is_none() && tid.is_some() && tid != self.tid;
         self.tid = tid.or(self.tid);
         match (self.fixed, level, self.tid) {
             (Some(view), ..) => walker.enter([view]),
@@ -62,6 +65,7 @@ impl Threads {
             (None, 1, _) if field == ThreadField::Vmid => walker.enter([View::GUEST]),
             _ => walker.enter([View::KERNEL]),
         }
+        is_switch
     }
 }
 
@@ -119,12 +123,8 @@ impl Stepper for Etm {
         let Unit::Etm(config) = stream.unit else {
             unreachable!("only ETM streams get an ETM decoder")
         };
-        let state = State {
-            config,
-            phase: Phase::AwaitingSync,
-            flow: FlowState::default(),
-            speculation: None,
-        };
+        let state =
+            State { config, phase: Phase::Starting, flow: FlowState::default(), speculation: None };
         let threads = Threads {
             tid: piece.thread,
             is_per_thread: piece.is_per_thread,
@@ -157,7 +157,7 @@ impl Stepper for Etm {
             }
             Packet::CycleCount { .. } => (7, 0),
             Packet::Sync => (8, 0),
-            Packet::Damaged => return None,
+            Packet::Damaged | Packet::Unsynced => return None,
             _ if length == 1 => return Some(Token::of_header(header)),
             _ => return None,
         };
@@ -188,7 +188,13 @@ impl Stepper for Etm {
         let bytes = &input.bytes[..length];
         match (packet, state.phase) {
             (Packet::Unsynced, _) => {
-                walker.skip(bytes, &PADDING);
+                let is_first = state.phase == Phase::Starting;
+                walker.skip(
+                    bytes,
+                    &PADDING,
+                    if is_first { Cause::BeforeSync } else { Cause::Damaged },
+                );
+                state.await_sync(if is_first { Phase::Starting } else { Phase::AwaitingSync });
                 return Some(length);
             }
             (Packet::Damaged | Packet::Cut, _) => {
@@ -208,7 +214,9 @@ impl Stepper for Etm {
                 walker.lose(Cause::Overflow);
                 state.await_sync(Phase::AwaitingSync);
             }
-            (Packet::Sync, Phase::AwaitingSync) => state.phase = Phase::AwaitingInfo,
+            (Packet::Sync, Phase::Starting | Phase::AwaitingSync) => {
+                state.phase = Phase::AwaitingInfo
+            }
             (Packet::TraceInfo { uncommitted }, Phase::AwaitingInfo) => {
                 let depth = state.config.max_depth;
                 state.speculation =

@@ -1,13 +1,13 @@
 //! The plain decoder: one packet at a time, with nothing cached.
 
-use super::graph::{Block, Graph};
+use super::graph::Graph;
 use super::returns::{ReturnSites, ReturnStack};
-use super::tally::Branch;
+use super::trial::{Probe, best_fit};
 use super::walker::{Code, Sink, Track, Walker};
 use super::{Input, Stepper, Watched};
+use crate::Images;
 use crate::recording::{Piece, Stream};
 use crate::space::View;
-use crate::{Cause, Images, RunAddress, Suspect};
 
 /// The most bytes that any step looks at.
 pub(super) const LOOKAHEAD: usize = 1024;
@@ -94,7 +94,7 @@ impl<P: Stepper> Machine<P> {
         }
     }
 
-    fn fork(&self) -> Self {
+    pub fn fork(&self) -> Self {
         Self {
             scanner: self.scanner.clone(),
             core: self.core.clone(),
@@ -129,11 +129,11 @@ impl<P: Stepper> Machine<P> {
             None => return None,
         };
         self.core.0.rivals = None;
-        self.core.0.view = self.best_fit(&rivals, ahead, code, sink);
+        self.core.0.view = best_fit(self, &rivals, ahead, code, sink);
         self.step_in_view(input, code, sink).map(|step| Step { repeatable: false, ..step })
     }
 
-    fn step_in_view(
+    pub fn step_in_view(
         &mut self,
         input: Input<'_>,
         code: &mut Code<'_>,
@@ -158,52 +158,12 @@ impl<P: Stepper> Machine<P> {
         P::finish(state, &mut Walker::new(code, track, &mut self.returns, sink));
     }
 
-    /// Follows the coming trace in each view, until it has contradicted all but one. Wrong code
-    /// rarely lasts more than a few packets.
-    fn best_fit(
-        &self,
-        views: &[View],
-        ahead: &[u8],
-        code: &mut Code<'_>,
-        sink: &mut impl Sink,
-    ) -> View {
-        let mut runners: Vec<(View, Self, Probe)> =
-            views.iter().map(|&view| (view, self.fork(), Probe::default())).collect();
-        let mut position = 0;
-        while runners.len() > 1 && position < ahead.len() {
-            let input = Input { bytes: &ahead[position..], is_last: false };
-            let steps = runners.iter_mut().map(|(view, machine, probe)| {
-                // A few instructions between two system calls prove little, so the view is kept.
-                let track = &mut machine.core.0;
-                if position == 0
-                    || track.view.is_same_process(view)
-                    || track.rivals.as_ref().is_some_and(|rivals| rivals.0.contains(view))
-                {
-                    track.view = *view;
-                }
-                machine.step_in_view(input, code, probe)
-            });
-            let Some(length) = steps.flatten().map(|step| step.length).max() else { break };
-            if runners.iter().all(|(_, _, probe)| probe.contradicted) {
-                break;
-            }
-            runners.retain(|(_, _, probe)| !probe.contradicted);
-            position += length;
-        }
-        if runners.iter().filter(|(_, _, probe)| probe.ran).count() > 1 {
-            sink.suspect(Suspect::Ambiguous);
-        }
-        // A view whose binary is missing is never contradicted, but nor does anything bear it out.
-        let is_borne_out = |probe: &Probe| !probe.found_no_code && position > LOOKAHEAD / 2;
-        runners.iter().find(|(_, _, probe)| is_borne_out(probe)).unwrap_or(&runners[0]).0
-    }
-
     /// Decodes from a sync point, discarding the result, until the decoder knows where it is. It
     /// is then very likely in the state that decoding from the start would have reached.
     pub fn warm_up(&mut self, bytes: &[u8], code: &mut Code<'_>) -> Option<usize> {
         const GIVE_UP_AFTER: usize = 4 * LOOKAHEAD;
         let (mut position, mut probe) = (0, Probe::default());
-        while !probe.ran && !probe.found_no_code && position < GIVE_UP_AFTER {
+        while !probe.ran() && !probe.found_no_code && position < GIVE_UP_AFTER {
             let bytes = bytes.get(position..).filter(|rest| !rest.is_empty())?;
             position += self.step(Input { bytes, is_last: false }, code, &mut probe)?.length;
         }
@@ -219,34 +179,5 @@ impl<'a, 'r, S> Walker<'a, 'r, S> {
         sink: &'a mut S,
     ) -> Self {
         Self { code, track, returns, sink, contested: Vec::new(), repeatable: true, link: None }
-    }
-}
-
-/// Watches a trial run.
-#[derive(Default)]
-struct Probe {
-    ran: bool,
-    found_no_code: bool,
-    contradicted: bool,
-}
-
-impl Sink for Probe {
-    fn ran(&mut self, _: RunAddress, _: &Block, _: bool) {
-        self.ran = true;
-    }
-
-    fn branched(&mut self, _: RunAddress, _: RunAddress, _: Branch) {}
-
-    fn gap(&mut self, cause: Cause) {
-        let unreadable = matches!(cause, Cause::NoImage(_) | Cause::UnknownThread | Cause::Guest);
-        let impossible = !unreadable && (cause.binary().is_some() || cause == Cause::Unmapped);
-        self.found_no_code |= unreadable || impossible;
-        self.contradicted |= impossible;
-    }
-
-    fn lost(&mut self, _: Cause, _: usize) {}
-
-    fn suspect(&mut self, suspect: Suspect) {
-        self.contradicted |= suspect != Suspect::Ambiguous;
     }
 }

@@ -16,6 +16,7 @@ mod seam;
 mod slots;
 mod tally;
 mod transitions;
+mod trial;
 mod walker;
 mod windows;
 

@@ -76,13 +76,13 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
     pub fn enter(&mut self, views: impl IntoIterator<Item = View>) {
         let mut views = views.into_iter();
         self.link = None;
-        self.track.view = views.next().unwrap_or(View::UNKNOWN_THREAD);
+        self.track.view.change_to(views.next().unwrap_or(View::UNKNOWN_THREAD));
         self.track.rivals = None;
-        let first = self.track.view;
-        for view in views.filter(|&view| view != first) {
+        let (first, spaces) = (self.track.view, &self.recording().spaces);
+        for view in views.filter(|&view| !spaces.are_alike(view, first)) {
             let rivals =
                 &mut self.track.rivals.get_or_insert_with(|| Box::new(Rivals(vec![first]))).0;
-            if !rivals.contains(&view) {
+            if !rivals.iter().any(|&rival| spaces.are_alike(view, rival)) {
                 rivals.push(view);
             }
         }
@@ -197,16 +197,13 @@ impl<'r, S: Sink> Walker<'_, 'r, S> {
         }
     }
 
-    /// Passes over `bytes` in search of a sync point. Before the first, `padding` is no loss.
-    pub fn skip(&mut self, bytes: &[u8], padding: &[u8]) {
+    /// Passes over `bytes` in search of a sync point. All but `padding` is lost, to the present
+    /// gap or to a new one with `cause`.
+    pub fn skip(&mut self, bytes: &[u8], padding: &[u8], cause: Cause) {
         self.forbid_caching();
-        let cause = self.track.gap.unwrap_or(Cause::BeforeSync);
-        let lost = match cause {
-            Cause::BeforeSync => bytes.iter().filter(|byte| !padding.contains(byte)).count(),
-            _ => bytes.len(),
-        };
+        let lost = bytes.iter().filter(|byte| !padding.contains(byte)).count();
         if lost > 0 {
-            self.lose(cause);
+            self.lose(self.track.gap.unwrap_or(cause));
             self.account_for(lost);
         }
     }

@@ -8,7 +8,7 @@ use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{Endianness, FileKind, Object};
 
 use super::{Image, Segment};
-use crate::{ElfAddress, Protocol};
+use crate::{ElfAddress, FileOffset, Protocol};
 
 /// The build id of an ELF file.
 pub(crate) fn build_id(bytes: &[u8]) -> Option<BuildId> {
@@ -34,16 +34,17 @@ pub(super) fn image(
         }
         (Some(_), None) if segments.is_ok() => Err("another build, with no build id".into()),
         _ => {
-            let segments = segments.map_err(|error| error.to_string())?;
-            Ok(Image { path: path.to_owned(), build_id, bytes, segments, trusted: true })
+            let (segments, start) = segments.map_err(|error| error.to_string())?;
+            Ok(Image { path: path.to_owned(), build_id, bytes, segments, trusted: true, start })
         }
     }
 }
 
+/// The executable segments, and the entry point unless an interpreter runs first.
 fn code_segments<Header: FileHeader<Endian = Endianness>>(
     bytes: &[u8],
     protocol: Option<Protocol>,
-) -> Result<Vec<Segment>, Box<dyn std::error::Error>> {
+) -> Result<(Vec<Segment>, Option<FileOffset>), Box<dyn std::error::Error>> {
     let header = Header::parse(bytes)?;
     let endian = header.endian()?;
     let machines = protocol.map(|protocol| match protocol {
@@ -62,7 +63,8 @@ fn code_segments<Header: FileHeader<Endian = Endianness>>(
         return Err("holds debug information but no code".into());
     }
     let mut segments = Vec::new();
-    for segment in header.program_headers(endian, bytes)? {
+    let headers = header.program_headers(endian, bytes)?;
+    for segment in headers {
         if segment.p_type(endian) == elf::PT_LOAD && segment.p_flags(endian).contains(elf::PF_X) {
             segment.data(endian, bytes).map_err(|()| "the file is cut off")?;
             let (start, size) = segment.file_range(endian);
@@ -70,5 +72,12 @@ fn code_segments<Header: FileHeader<Endian = Endianness>>(
             segments.push(Segment { offsets: start..start + size, address });
         }
     }
-    if segments.is_empty() { Err("holds no code".into()) } else { Ok(segments) }
+    let has_interpreter = headers.iter().any(|segment| segment.p_type(endian) == elf::PT_INTERP);
+    let entry = header.e_entry(endian).into()
+        & if header.e_machine(endian) == elf::EM_ARM { !1 } else { !0 };
+    let start = segments.iter().filter(|_| !has_interpreter).find_map(|segment| {
+        let offset = entry.checked_sub(segment.address.0)?.checked_add(segment.offsets.start)?;
+        segment.offsets.contains(&offset).then_some(FileOffset(offset))
+    });
+    if segments.is_empty() { Err("holds no code".into()) } else { Ok((segments, start)) }
 }

@@ -60,6 +60,8 @@ pub struct Image {
     segments: Vec<Segment>,
     /// Whether this is surely the code that ran, so that trace which contradicts it is damaged.
     pub(crate) trusted: bool,
+    /// Where an exec starts, if this is a static program or a dynamic linker.
+    pub(crate) start: Option<FileOffset>,
 }
 
 /// A part of a file that holds code.
@@ -153,7 +155,14 @@ impl<'r> Images<'r> {
                     address: ElfAddress(part.start),
                 };
                 let (bytes, segments) = (bytes.clone(), parts.iter().map(segment).collect());
-                Ok(Image { path, build_id: binary.build_id, bytes, segments, trusted: false })
+                Ok(Image {
+                    path,
+                    build_id: binary.build_id,
+                    bytes,
+                    segments,
+                    trusted: false,
+                    start: None,
+                })
             }
         }
     }

@@ -11,6 +11,9 @@ use crate::isa::{Exit, Isa};
 use crate::space::View;
 use crate::{BinaryId, BranchKind, Cause, RunAddress};
 
+/// The length of the jump in a PLT stub, which stands for a call.
+const JUMP_THROUGH_GOT: u8 = 6;
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Position {
     Off,
@@ -34,13 +37,13 @@ enum Fup {
     Restating { seen: bool },
 }
 
-/// A stretch of code that could not be read, and may have used the return stack.
+/// A stretch of code that could not be read or was not traced, and may have used the return stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Detour {
     /// Where an interrupt or system call will come back to.
     comes_back_to: Option<RunAddress>,
-    /// Any outcome that went by unexplained may have been a compressed return.
-    dropped_outcomes: bool,
+    /// It was called, so it may call back; or outcomes went by, which may have been returns.
+    may_be_unbalanced: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -150,7 +153,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
     fn lose(&mut self, cause: Cause) {
         self.walker.lose(cause);
         self.flow.position = Position::Unknown;
-        self.flow.detour.get_or_insert(Detour { comes_back_to: None, dropped_outcomes: false });
+        self.flow.detour.get_or_insert(Detour { comes_back_to: None, may_be_unbalanced: false });
     }
 
     fn mismatch(&mut self, binary: BinaryId) {
@@ -189,7 +192,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
                         .flow
                         .detour
                         .iter_mut()
-                        .for_each(|detour| detour.dropped_outcomes = true);
+                        .for_each(|detour| detour.may_be_unbalanced = true);
                 }
                 Position::Leaving(site, _) => self.mismatch(site.location.binary),
                 Position::At(_) | Position::Off => self.out_of_place(),
@@ -243,7 +246,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
 
     #[inline]
     fn tip(&mut self, target: Option<RunAddress>) {
-        let (mut site, mut bits, mut comes_back_to) = (None, Bits::NONE, None);
+        let (mut site, mut bits, mut comes_back_to, mut is_stub) = (None, Bits::NONE, None, false);
         self.flow.fup = Fup::Event;
         match self.flow.position {
             _ if std::mem::take(&mut self.flow.interrupted) => {
@@ -257,6 +260,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
                 Stop::Before(start, block) => {
                     site = Some(self.take_indirect(start, &block));
                     comes_back_to = Some(start.plus(block.length));
+                    is_stub = block.last_length >= JUMP_THROUGH_GOT;
                 }
                 Stop::Lost(cause) => self.lose(cause),
                 Stop::Reached(_) => unreachable!("the walk had no address to reach"),
@@ -269,12 +273,14 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
             _ if self.derailed => {}
             Some(target) => {
                 self.land(site, target);
-                if site.is_some_and(|site| site.kind == BranchKind::Exception)
-                    && !self.is_readable(target)
-                {
+                let kind = site.map(|site| site.kind);
+                let is_exception = kind == Some(BranchKind::Exception);
+                let is_call = !is_exception && (is_stub || kind == Some(BranchKind::IndirectCall));
+                if (is_exception || is_call) && !self.is_readable(target) {
+                    let comes_back_to = comes_back_to.filter(|_| is_exception);
                     self.flow
                         .detour
-                        .get_or_insert(Detour { comes_back_to, dropped_outcomes: false });
+                        .get_or_insert(Detour { comes_back_to, may_be_unbalanced: is_call });
                 }
                 self.outcomes(bits);
             }
@@ -306,7 +312,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
         }
         match self.walker.pop_return() {
             Some(top) if top == target.0 => {}
-            Some(top) if !detour.dropped_outcomes => self.walker.push_return(top),
+            Some(top) if !detour.may_be_unbalanced => self.walker.push_return(top),
             _ => self.walker.forget_returns(),
         }
     }

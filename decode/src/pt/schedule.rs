@@ -62,6 +62,10 @@ impl Schedule {
         });
         turns.take_while(move |&index| self.turns[index].0 <= latest).filter_map(move |index| {
             let (since, tid) = self.turns[index];
+            // If nobody is known to have followed the last thread, it is still running.
+            let tid = tid.or_else(|| {
+                self.turns[..index].last().filter(|_| index + 1 == self.turns.len())?.1
+            });
             let until = self.turns.get(index + 1).map_or(u64::MAX, |&(next, _)| next);
             Some((tid?, since.max(earliest), until.clamp(earliest, latest)))
         })
@@ -69,5 +73,21 @@ impl Schedule {
 
     pub fn threads(&self) -> &[u32] {
         &self.threads
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_starts_when_the_one_before_ends_and_the_last_never_ends() {
+        let mut schedule = Schedule::default();
+        for (tid, since) in [(7, 100), (8, 210)] {
+            schedule.switch_in(since, Some(tid));
+            schedule.switch_out(since + 100, Some(tid), None);
+        }
+        let running = |time| schedule.between(time, None).map(|(tid, ..)| tid).collect::<Vec<_>>();
+        assert_eq!([50, 199, 205, 999].map(running), [[7], [7], [8], [8]]);
     }
 }

@@ -162,7 +162,7 @@ impl Stepper for Pt {
         match packet {
             Packet::Pad => return Some(length),
             Packet::Unsynced => {
-                walker.skip(&input.bytes[..length], &[0]);
+                walker.skip(&input.bytes[..length], &[0], Cause::BeforeSync);
                 return Some(length);
             }
             Packet::Damaged | Packet::Cut => {

@@ -26,7 +26,7 @@ struct Drained<'a> {
 pub(super) fn add_trace(
     recording: &mut Recording,
     info: &CsEtmInfo,
-    trace: &mut TraceRecords<'_>,
+    trace: &TraceRecords<'_>,
 ) -> Result<(), Error> {
     let mut sources = Sources::new(recording, info, trace)?;
     let mut rings: BTreeMap<Ring, Drained<'_>> = BTreeMap::new();
@@ -35,12 +35,12 @@ pub(super) fn add_trace(
     }
     rings.values_mut().for_each(|ring| ring.buffers.sort_by_key(|buffer| buffer.offset));
 
-    for (moment, record, id) in &trace.events {
-        let Record::Aux(aux) = record else { continue };
+    for (moment, record, id) in trace.events() {
+        let Record::Aux(aux) = &record else { continue };
         if aux.flags & (aux_flag::TRUNCATED | aux_flag::PARTIAL | aux_flag::COLLISION) != 0 {
             recording.losses.add(Cause::Truncated, 1, 0);
         }
-        let Some((&ring, drained)) = ring_of(id, &mut rings) else {
+        let Some((&ring, drained)) = ring_of(&id, &mut rings) else {
             recording.losses.add(Cause::MissingData, (aux.size > 0).into(), 0);
             continue;
         };
@@ -48,10 +48,10 @@ pub(super) fn add_trace(
         // A shared sink is emptied only when its last user stops, so an empty record bounds nothing.
         let since = drained.announced.unwrap_or(0);
         if aux.size > 0 || matches!(framing, Framing::Raw(_)) {
-            drained.announced = Some(*moment);
+            drained.announced = Some(moment);
         }
         let mut piece = Piece::new(trace.file, framing);
-        (piece.during, piece.thread, piece.is_per_thread) = (since..=*moment, id.tid, false);
+        (piece.during, piece.thread, piece.is_per_thread) = (since..=moment, id.tid, false);
         if let Ring::Thread(tid) = ring {
             (piece.thread, piece.is_per_thread) = (tid.or(id.tid), true);
         }
@@ -154,7 +154,7 @@ impl<'a> Sources<'a> {
             streams.insert(ring, recording.add_stream(ring.name(), unit_of(Some(unit)), None));
         }
         let mut ids = Vec::new();
-        for (_, record, sample_id) in &trace.events {
+        for (_, record, sample_id) in trace.events() {
             if let (Record::HardwareId(id), Some(cpu)) = (record, sample_id.cpu) {
                 ids.push((cpu, id.coresight()?));
             }

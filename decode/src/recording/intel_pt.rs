@@ -49,6 +49,9 @@ pub(super) fn add_trace(
     for (ring, mut records) in by_ring(trace, recording) {
         let mut schedule = match ring {
             Ring::Thread(tid @ Some(_)) => Schedule::of_thread(tid),
+            _ if records.schedule.threads().is_empty() => {
+                Schedule::of_thread(records.buffers[0].tid)
+            }
             _ => std::mem::take(&mut records.schedule),
         };
         schedule.is_continuous = info.switch_source == CPU_WIDE_SWITCHES;
@@ -61,7 +64,6 @@ pub(super) fn add_trace(
         recording.streams[stream.0 as usize].unsupported = unsupported;
         add_pieces(recording, stream, &records, info.snapshot, trace);
     }
-    trace.file.release(0..trace.file.len());
 }
 
 /// Old files lack the ratio, but it is the TSC's frequency in units of 100 MHz.
@@ -83,9 +85,7 @@ fn by_ring<'a>(
     for buffer in &trace.buffers {
         rings.entry(buffer.ring).or_default().buffers.push(buffer);
     }
-    let has_switches =
-        trace.events.iter().any(|(_, record, _)| matches!(record, Record::Switch { .. }));
-    for (_, record, id) in &trace.events {
+    for (_, record, id) in trace.events() {
         let is_truncation = matches!(record, Record::Aux(aux) if aux.flags & (aux_flag::TRUNCATED | aux_flag::PARTIAL) != 0);
         recording.losses.add(Cause::Truncated, is_truncation.into(), 0);
         let candidates =
@@ -95,14 +95,16 @@ fn by_ring<'a>(
             continue;
         };
         let (records, time) = (rings.entry(ring).or_default(), id.time.unwrap_or(0));
-        match *record {
+        match record {
             Record::ItraceStart { tid, .. } => records.schedule.switch_in(time, Some(tid)),
             Record::Switch { out: false, .. } => records.schedule.switch_in(time, id.tid),
             Record::Switch { out: true, other } => {
                 records.schedule.switch_out(time, id.tid, other.map(|(_, tid)| tid))
             }
+            // A task that exits writes no switch-out of its own.
+            Record::Exit(task) => records.schedule.switch_out(time, Some(task.tid), None),
             // Each is written by the thread that was traced up to then.
-            Record::Aux(_) | Record::Sample(_) if !has_switches => {
+            Record::Aux(_) | Record::Sample(_) if !trace.has_switches => {
                 records.schedule.switch_out(time, id.tid, None)
             }
             _ => {}

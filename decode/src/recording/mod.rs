@@ -103,7 +103,7 @@ pub struct Recording {
 impl Recording {
     /// Indexes a recording from perf or simpleperf. The trace itself is not read yet.
     pub fn from_perf_data(file: &PerfData) -> Result<Self, Error> {
-        let (side_band, mut trace) = SideBand::read(file)?;
+        let (side_band, trace) = SideBand::read(file)?;
         let Some((kind, words)) = trace.info else {
             let samples = Some(Samples {
                 file: file.clone(),
@@ -119,7 +119,7 @@ impl Recording {
         let mut recording = side_band.into_recording(Some(protocol));
         match protocol {
             Protocol::Etm => {
-                coresight::add_trace(&mut recording, &CsEtmInfo::parse(words)?, &mut trace)?
+                coresight::add_trace(&mut recording, &CsEtmInfo::parse(words)?, &trace)?
             }
             Protocol::IntelPt => intel_pt::add_trace(
                 &mut recording,
@@ -128,6 +128,7 @@ impl Recording {
                 &trace,
             ),
         }
+        file.bytes().release(0..file.bytes().len());
         Ok(recording)
     }
 

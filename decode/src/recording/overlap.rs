@@ -3,8 +3,9 @@
 use crate::pt::find_psb;
 
 const MAX_PADDING: usize = 7;
-/// Periodic trace without timestamps can match in many places, each costing a long comparison.
-const MAX_TRIES: usize = 4096;
+/// Periodic trace without timestamps matches for a while in many places. The search gives up
+/// after comparing this many times the buffer's size.
+const MAX_PASSES: usize = 64;
 
 /// The older buffer's bytes before `old_end` go on with the newer one's from `new_start`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,8 +19,14 @@ pub(super) fn seam(old: &[u8], new: &[u8]) -> Option<Seam> {
     let padding = old.iter().rev().take(MAX_PADDING).take_while(|&&byte| byte == 0).count();
     let (old, anchor) = (&old[..old.len() - padding], find_psb(new)?);
     let next_psb = |&last: &usize| Some(last + 2 + find_psb(&old[last + 2..])?);
-    let mut psbs = std::iter::successors(find_psb(old), next_psb).take(MAX_TRIES);
-    let shared = psbs.find(|&psb| new[anchor..].starts_with(&old[psb..]))?;
+    let mut budget = MAX_PASSES * old.len();
+    let mut lengths = std::iter::successors(find_psb(old), next_psb).map_while(|psb| {
+        let equal =
+            old[psb..].iter().zip(&new[anchor..]).take_while(|(old, new)| old == new).count();
+        budget = budget.checked_sub(equal)?;
+        Some((psb, equal))
+    });
+    let (shared, _) = lengths.find(|&(psb, equal)| psb + equal == old.len())?;
     Some(Seam { old_end: old.len(), new_start: anchor + old.len() - shared })
 }
 
@@ -29,6 +36,18 @@ mod tests {
 
     fn period(fill: u8) -> Vec<u8> {
         [[0x02, 0x82].repeat(8), vec![fill; 20]].concat()
+    }
+
+    #[test]
+    fn an_overlap_is_found_after_thousands_of_psbs() {
+        let ring: Vec<u8> = (0..9000u32)
+            .flat_map(|count| [period(4), count.to_be_bytes().into(), vec![6]].concat())
+            .collect();
+        let end = ring.len() - 500;
+        assert_eq!(
+            seam(&ring[..end], &ring[end - 700..]),
+            Some(Seam { old_end: end, new_start: 700 })
+        );
     }
 
     #[test]

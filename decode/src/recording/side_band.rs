@@ -22,6 +22,8 @@ pub(super) struct Buffer {
     pub offset: u64,
     pub reference: u64,
     pub ring: Ring,
+    /// The thread that was traced, if there was just one.
+    pub tid: Option<u32>,
     pub is_sample: bool,
 }
 
@@ -51,13 +53,35 @@ pub(super) struct TraceRecords<'a> {
     pub info: Option<(u32, &'a [u8])>,
     /// In file order.
     pub buffers: Vec<Buffer>,
-    /// AUX, trace ID and switch records, in order of time.
-    pub events: Vec<(Moment, Record<'a>, SampleId)>,
+    perf_data: &'a PerfData,
+    /// The time and place of each record whose order matters, in order of time. A busy machine
+    /// writes millions, so they are parsed again when needed.
+    ordered: Vec<(u64, usize)>,
+    pub has_switches: bool,
     /// The events that have samples with an address.
     sampled: BTreeSet<usize>,
 }
 
-impl TraceRecords<'_> {
+impl<'a> TraceRecords<'a> {
+    /// The side-band, AUX, trace ID and switch records, in order of time.
+    pub fn events(&self) -> impl Iterator<Item = (Moment, Record<'a>, SampleId)> {
+        const RELEASE_EVERY: Moment = 256;
+        let file = self.perf_data;
+        let mut touched = 0..0;
+        (0..).zip(&self.ordered).filter_map(move |(moment, &(_, offset)): (Moment, _)| {
+            touched = if touched.is_empty() {
+                offset..offset + 1
+            } else {
+                touched.start.min(offset)..touched.end.max(offset)
+            };
+            if moment.is_multiple_of(RELEASE_EVERY) && touched.len() > 4 << 20 {
+                file.bytes().release(std::mem::take(&mut touched));
+            }
+            let (record, id) = file.parse_record(&file.record_at(offset)?)?;
+            Some((moment, record, id))
+        })
+    }
+
     /// The first event that has samples, unless a later one has branch stacks too.
     pub fn sampled_event(&self, attrs: &[Attr]) -> Option<usize> {
         self.sampled
@@ -95,35 +119,25 @@ impl<'a> SideBand<'a> {
             file: file.bytes(),
             info: None,
             buffers: Vec::new(),
-            events: Vec::new(),
+            perf_data: file,
+            ordered: Vec::new(),
+            has_switches: false,
             sampled: BTreeSet::new(),
         };
-        let mut ordered = side_band.collect(file, &mut trace)?;
+        side_band.collect(file, &mut trace)?;
         // Each CPU has its own ring, so the file is in order of time only within a CPU.
-        ordered.sort_by_key(|&(time, ..)| time);
-        for (moment, (time, record, id)) in ordered.into_iter().enumerate() {
-            side_band.spaces.now = moment as Moment;
-            side_band.times.push(time);
-            if !side_band.apply(&record) {
-                id.pid
-                    .zip(id.tid)
-                    .into_iter()
-                    .for_each(|(pid, tid)| side_band.spaces.mention_thread(pid, tid));
-                trace.events.push((moment as Moment, record, id));
-            }
+        trace.ordered.sort_by_key(|&(time, _)| time);
+        side_band.times = trace.ordered.iter().map(|&(time, _)| time).collect();
+        for (moment, record, id) in trace.events() {
+            side_band.spaces.now = moment;
+            side_band.apply(&record, &id);
         }
-        // Parsing the records in their new order has mapped the file's pages again.
-        file.bytes().release(0..file.bytes().len());
         Ok((side_band, trace))
     }
 
-    /// Indexes the trace, and gives the records whose order matters, each with its time.
-    fn collect(
-        &mut self,
-        file: &'a PerfData,
-        trace: &mut TraceRecords<'a>,
-    ) -> Result<Vec<(u64, Record<'a>, SampleId)>, Error> {
-        let (mut ordered, mut time) = (Vec::new(), 0);
+    /// Indexes the trace, and the records whose order matters.
+    fn collect(&mut self, file: &'a PerfData, trace: &mut TraceRecords<'a>) -> Result<(), Error> {
+        let mut time = 0;
         let span_of = |bytes: &[u8]| {
             let start = bytes.as_ptr().addr() - file.bytes().as_ptr().addr();
             start..start + bytes.len()
@@ -137,7 +151,14 @@ impl<'a> SideBand<'a> {
             match record {
                 Record::Auxtrace(Auxtrace { offset, reference, tid, cpu, data, .. }) => {
                     let (span, ring) = (span_of(data), Ring::of(cpu, tid));
-                    trace.buffers.push(Buffer { span, offset, reference, ring, is_sample: false });
+                    trace.buffers.push(Buffer {
+                        span,
+                        offset,
+                        reference,
+                        ring,
+                        tid,
+                        is_sample: false,
+                    });
                 }
                 Record::Sample(sample) if !sample.aux.is_empty() => {
                     let (span, ring) = (span_of(sample.aux), Ring::of(id.cpu, id.tid));
@@ -146,9 +167,10 @@ impl<'a> SideBand<'a> {
                         offset: 0,
                         reference: 0,
                         ring,
+                        tid: id.tid,
                         is_sample: true,
                     });
-                    ordered.push((id.time.unwrap_or(time), record, id));
+                    trace.ordered.push((id.time.unwrap_or(time), raw.offset));
                 }
                 Record::Sample(sample) if sample.ip.is_some() => {
                     _ = trace.sampled.insert(file.event_of(&raw))
@@ -163,18 +185,18 @@ impl<'a> SideBand<'a> {
                 Record::Other(_) | Record::Sample(_) | Record::TimeConversion(_) => {}
                 _ => {
                     time = id.time.unwrap_or(time);
-                    ordered.push((time, record, id));
+                    trace.ordered.push((time, raw.offset));
+                    trace.has_switches |= matches!(record, Record::Switch { .. });
                 }
             }
         }
         if file.is_unfinished() || !records.unread().is_empty() {
             self.losses.add(Cause::DamagedFile, 1, 0);
         }
-        Ok(ordered)
+        Ok(())
     }
 
-    /// Applies a record that changes an address space, and says whether it was one.
-    fn apply(&mut self, record: &Record<'a>) -> bool {
+    fn apply(&mut self, record: &Record<'a>, id: &SampleId) {
         self.command.observe(record);
         match *record {
             Record::Mmap(mmap) if mmap.executable => self.map(&mmap),
@@ -186,13 +208,13 @@ impl<'a> SideBand<'a> {
             }
             Record::Fork(task) => _ = self.spaces.add_thread(task.pid, Some(task.tid)),
             Record::Exit(task) => self.spaces.exit(task.pid, task.tid),
-            Record::ItraceStart { pid, tid } => {
-                self.spaces.mention_thread(pid, tid);
-                return false;
-            }
-            _ => return false,
+            Record::ItraceStart { pid, tid } => self.spaces.mention_thread(pid, tid),
+            _ => id
+                .pid
+                .zip(id.tid)
+                .into_iter()
+                .for_each(|(pid, tid)| self.spaces.mention_thread(pid, tid)),
         }
-        true
     }
 
     fn map(&mut self, mmap: &Mmap<'a>) {

@@ -1,12 +1,13 @@
 //! One process's mappings, over its whole life.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::{Range, RangeInclusive};
 
 use super::{Change, Mapping, Moment};
 
 /// The addresses and epochs for which a mapping held.
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub(super) struct Piece {
     addresses: Range<u64>,
     pub epochs: Range<u32>,
@@ -27,6 +28,8 @@ pub(super) struct Layout {
     reach: Vec<u64>,
     /// The moment of the change that began each epoch after the first.
     epoch_starts: Vec<Moment>,
+    /// A hash of the pieces.
+    pub digest: u64,
 }
 
 impl Layout {
@@ -60,6 +63,7 @@ impl Layout {
             Some(*reach)
         });
         layout.reach = ends.collect();
+        layout.digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(&layout.pieces);
         layout
     }
 

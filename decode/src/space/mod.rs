@@ -16,10 +16,13 @@ use rustc_hash::FxHashMap;
 
 use crate::{BinaryId, Cause, FileOffset, Location, RunAddress};
 
+/// The most meanings of one address that are tried against the trace.
+const MAX_RIVALS: usize = 16;
+
 /// A place in the order of the side-band: the number of records that came before.
 pub(crate) type Moment = u32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Mapping {
     pub start: u64,
     pub end: u64,
@@ -86,6 +89,13 @@ impl View {
         }
     }
 
+    /// Becomes `other`, but keeps its choice of epoch if that is all that differs.
+    pub fn change_to(&mut self, other: Self) {
+        if (Self { chosen: other.chosen, ..*self }) != other {
+            *self = other;
+        }
+    }
+
     pub fn is_process(&self) -> bool {
         self.last != u32::MAX
     }
@@ -134,14 +144,27 @@ impl AddressSpaces {
     /// One view for each meaning of `address`, the newest first; none if it has just one.
     pub fn rivals(&self, view: View, address: RunAddress) -> Vec<View> {
         let layout = self.layout(view.process);
-        let mut pieces: Vec<_> = layout.pieces_at(address.0, view.first..=view.last).collect();
-        pieces.sort_by_key(|piece| std::cmp::Reverse(piece.epochs.start));
-        pieces.dedup_by(|older, newer| older.mapping.agrees_with(&newer.mapping));
+        let mut candidates: Vec<_> = layout.pieces_at(address.0, view.first..=view.last).collect();
+        candidates.sort_by_key(|piece| std::cmp::Reverse(piece.epochs.start));
+        let mut pieces: Vec<&layout::Piece> = Vec::new();
+        for piece in candidates {
+            if pieces.len() < MAX_RIVALS
+                && !pieces.iter().any(|kept| kept.mapping.agrees_with(&piece.mapping))
+            {
+                pieces.push(piece);
+            }
+        }
         if pieces.len() < 2 {
             return Vec::new();
         }
         let last_epochs = pieces.iter().map(|piece| view.last.min(piece.epochs.end - 1));
         last_epochs.map(|epoch| View { chosen: Some(epoch), ..view }).collect()
+    }
+
+    /// Whether two views give every address the same meaning, as after a fork.
+    pub fn are_alike(&self, a: View, b: View) -> bool {
+        let same_layout = || self.layout(a.process).digest == self.layout(b.process).digest;
+        a == b || a.is_process() && View { process: b.process, ..a } == b && same_layout()
     }
 
     fn layout(&self, process: u32) -> &Layout {

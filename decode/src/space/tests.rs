@@ -71,3 +71,18 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn code_that_comes_and_goes_has_one_rival_for_each_meaning() {
+    let mut builder = SpacesBuilder::new();
+    for load in 0..100 {
+        builder.now = load;
+        builder.map(Some(10), mapping(0x1000, 0x2000, load % 2));
+    }
+    builder.fork(11, 10);
+    builder.fork(12, 10);
+    let spaces = builder.finish();
+    let view = |tid| spaces.views(tid, 0..=100).next().unwrap();
+    assert_eq!(spaces.rivals(view(10), RunAddress(0x1000)).len(), 2);
+    assert!(spaces.are_alike(view(11), view(12)) && !spaces.are_alike(view(10), view(11)));
+}

@@ -1,6 +1,6 @@
 //! TIP.PGE and TIP.PGD: where tracing resumes, and how far code ran before it paused.
 
-use super::{Follower, Fup, Position};
+use super::{Detour, Follower, Fup, Position};
 use crate::RunAddress;
 use crate::flow::{Block, Sink};
 use crate::isa::Exit;
@@ -11,6 +11,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
     pub(super) fn enable(&mut self, address: Option<RunAddress>) {
         self.flow.settle(self.walker);
         (self.flow.fup, self.flow.interrupted) = (Fup::Event, false);
+        self.walker.reconsider_view();
         self.resume(address);
     }
 
@@ -49,6 +50,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
 
     /// Execution left an address filter's range, for `target`.
     fn leave_for(&mut self, place: Place, target: RunAddress) {
+        self.flow.detour = Some(Detour { comes_back_to: None, may_be_unbalanced: true });
         match self.flow.walk().to(Goal::Address(target), place, self.walker) {
             Stop::Reached(place) => {
                 self.flow.position = Position::At(place);
@@ -86,7 +88,11 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
                     _ = self.walker.fall_through(start, &block)
                 }
                 Exit::Indirect { .. } => _ = self.take_indirect(start, &block),
-                _ => _ = walk.pass(start, &block, self.walker),
+                _ => {
+                    self.flow.detour =
+                        Some(Detour { comes_back_to: None, may_be_unbalanced: true });
+                    walk.pass(start, &block, self.walker);
+                }
             },
             Stop::Lost(cause) => self.lose(cause),
             Stop::Reached(_) => unreachable!("the walk had no address to reach"),

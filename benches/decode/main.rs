@@ -192,8 +192,13 @@ impl Bench {
         }
         let mut row = self.measure(NAME.into(), &snapshot, INSTRUCTIONS, None)?;
         if self.with_peers {
-            let dumps =
-                [("cc1.text_dump.bin", 0x40_0200), ("cc1__libc_freeres_fn_dump.bin", 0x5c_e9c0)];
+            let dumps = [
+                ("cc1.init_dump.bin", 0x40_01d8),
+                ("cc1.text_dump.bin", 0x40_0200),
+                ("cc1__libc_freeres_fn_dump.bin", 0x5c_e9c0),
+                ("cc1__libc_thread_freeres_fn_dump.bin", 0x5c_f610),
+                ("cc1.fini_dump.bin", 0x5c_f700),
+            ];
             let module = |(file, address): (&str, u64)| {
                 let path = snapshot.join(file);
                 Ok(Module { offsets: 0..fs::metadata(&path)?.len(), path, build_id: None, address })

@@ -227,6 +227,7 @@ pub(super) struct Windows<S> {
     evicted: Vec<Window>,
     /// Memory is dear, so the table grows only after this many more contests for a slot.
     patience: usize,
+    trace_bytes: usize,
     max_index_bits: u32,
 }
 
@@ -237,6 +238,7 @@ impl<S: Slot> Windows<S> {
             patience: Self::patience(&slots, max_index_bits),
             slots,
             evicted: Vec::new(),
+            trace_bytes: 0,
             max_index_bits,
         }
     }
@@ -250,11 +252,14 @@ impl<S: Slot> Windows<S> {
         Table { view: self.slots.view(), evicted: &mut self.evicted, patience: &mut self.patience }
     }
 
-    /// A few contests are normal, so that a long trace does not grow the table by its length alone.
+    /// A few contests are normal, and more once the program has shown its size, so that a long
+    /// trace does not grow the table by its length alone.
     pub fn forgive(&mut self, trace_bytes: usize) {
-        const BYTES_PER_CONTEST: usize = 2048;
+        const SETTLED_AFTER: usize = 48 << 20;
+        self.trace_bytes = self.trace_bytes.saturating_add(trace_bytes);
+        let bytes_per_contest = if self.trace_bytes < SETTLED_AFTER { 2048 } else { 128 };
         let most = Self::patience(&self.slots, self.max_index_bits);
-        self.patience = self.patience.saturating_add(trace_bytes / BYTES_PER_CONTEST).min(most);
+        self.patience = self.patience.saturating_add(trace_bytes / bytes_per_contest).min(most);
     }
 
     /// Each slot's place in the larger table is next to its old one, so no window is lost.

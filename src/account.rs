@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 
-use etmtrace_aggregate::{Identity, OneLine};
-use etmtrace_decode::{BinaryId, Cause, Decoded, Images, Loss, Missing, Suspect};
+use etmtrace_aggregate::{Counts, History, Identity, OneLine, Reason};
+use etmtrace_decode::{BinaryId, Cause, Decoded, Images, Loss, Missing};
 use indicatif::HumanCount;
 
 /// Lists longer than this end in a count of the rest.
@@ -17,25 +17,15 @@ struct Ran {
     selected: bool,
 }
 
-/// A cause of loss, in words.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Reason {
-    /// Whether it concerns only a binary that `--binary-filter` leaves out.
-    harmless: bool,
-    text: String,
-    remedy: Option<&'static str>,
-}
-
 #[derive(Default)]
 pub struct Account {
     /// Whether the inputs are bare trace bytes.
     pub is_bare: bool,
-    /// Whether the inputs hold samples in place of trace, once one has been opened.
-    pub is_sampled: Option<bool>,
-    trace_bytes: u64,
+    /// All that goes with the counts into a counts file.
+    pub history: History,
     ran: BTreeMap<Identity, Ran>,
-    losses: BTreeMap<Reason, Loss>,
-    suspects: BTreeMap<Suspect, u64>,
+    /// Losses that concern only binaries that `--binary-filter` leaves out.
+    passed_over: History,
     notes: BTreeSet<String>,
     /// Every recorded path, and whether the filter selects it.
     mapped: BTreeMap<PathBuf, bool>,
@@ -49,16 +39,17 @@ impl Account {
         selected: impl Fn(&Path) -> bool,
     ) {
         let recording = images.recording();
-        self.trace_bytes += decoded.trace_bytes;
         self.mapped.extend(
             recording.binaries().iter().map(|binary| (binary.path.clone(), selected(&binary.path))),
         );
         for (id, instructions) in decoded.weights() {
             let binary = recording.binary(id);
-            let new = || Ran { path: binary.path.clone(), instructions: 0, selected: false };
-            let ran = self.ran.entry(Identity::of(images, id)).or_insert_with(new);
-            ran.instructions = ran.instructions.saturating_add(instructions);
-            ran.selected |= selected(&binary.path);
+            self.add_ran(
+                Identity::of(images, id),
+                &binary.path,
+                instructions,
+                selected(&binary.path),
+            );
             if let Some(image) = images
                 .get(id)
                 .ok()
@@ -70,23 +61,60 @@ impl Account {
                 ));
             }
         }
+        let suspects =
+            decoded.suspects.iter().map(|(suspect, &count)| (suspect.to_string(), count));
+        let mut history = History {
+            is_sampled: recording.protocol().is_none(),
+            commands: recording.command().map(|id| Identity::of(images, id)).into_iter().collect(),
+            trace_bytes: decoded.trace_bytes,
+            suspects: suspects.collect(),
+            ..History::default()
+        };
         for (cause, loss) in decoded.losses.iter() {
-            let harmless =
-                matches!(cause, Cause::NoImage(id) if !selected(&recording.binary(id).path));
             let is_findable =
                 |id: BinaryId| !matches!(images.get(id), Err(Missing::Kernel | Missing::Anonymous));
-            let remedy =
-                cause.remedy().filter(|_| !harmless && cause.binary().is_none_or(is_findable));
-            let total = self
-                .losses
-                .entry(Reason { harmless, text: describe(cause, images), remedy })
-                .or_default();
-            (total.gaps, total.bytes) =
-                (total.gaps.saturating_add(loss.gaps), total.bytes + loss.bytes);
+            let remedy = cause.remedy().filter(|_| cause.binary().is_none_or(is_findable));
+            let missing = cause.binary().filter(|&id| cause == Cause::NoImage(id));
+            let reason = Reason {
+                text: describe(cause, images),
+                remedy: remedy.map(String::from),
+                missing: missing.map(|id| recording.binary(id).path.clone()),
+            };
+            history.add_loss(reason, loss);
         }
-        for (&suspect, count) in &decoded.suspects {
-            *self.suspects.entry(suspect).or_default() += count;
+        self.add_history(history, selected);
+    }
+
+    /// Adds a counts file.
+    pub fn add_stored(
+        &mut self,
+        counts: &Counts,
+        history: History,
+        selected: impl Fn(&Path) -> bool,
+    ) {
+        for profile in counts.profiles() {
+            let is_selected = selected(&profile.path);
+            self.mapped.insert(profile.path.clone(), is_selected);
+            self.add_ran(profile.identity.clone(), &profile.path, profile.weight, is_selected);
         }
+        self.add_history(history, selected);
+    }
+
+    fn add_ran(&mut self, identity: Identity, path: &Path, instructions: u64, selected: bool) {
+        let new = || Ran { path: path.to_owned(), instructions: 0, selected: false };
+        let ran = self.ran.entry(identity).or_insert_with(new);
+        ran.instructions = ran.instructions.saturating_add(instructions);
+        ran.selected |= selected;
+    }
+
+    fn add_history(&mut self, mut history: History, selected: impl Fn(&Path) -> bool) {
+        let is_harmless = |reason: &Reason, _: &mut Loss| {
+            reason.missing.as_ref().is_some_and(|path| !selected(path))
+        };
+        for (reason, loss) in history.losses.extract_if(.., is_harmless) {
+            self.passed_over.add_loss(Reason { remedy: None, ..reason }, loss);
+        }
+        self.history.add(history);
     }
 
     pub fn note(&mut self, note: String) {
@@ -95,16 +123,12 @@ impl Account {
 
     /// Whether anything is missing that could have been in the result.
     pub fn has_loss(&self) -> bool {
-        self.losses.keys().any(|reason| !reason.harmless)
+        !self.history.losses.is_empty()
     }
 
     /// The cause of an empty result, and its remedy.
     pub fn why_empty(&self) -> String {
-        let worst = self
-            .losses
-            .iter()
-            .filter(|(reason, _)| !reason.harmless)
-            .max_by_key(|(_, loss)| loss.bytes);
+        let worst = self.history.losses.iter().max_by_key(|(_, loss)| loss.bytes);
         let is_filtered = self.mapped.values().any(|selected| !selected);
         let unselected = |paths: Vec<&PathBuf>| {
             paths
@@ -122,14 +146,14 @@ impl Account {
                 let paths = if self.ran.is_empty() { self.mapped.keys().collect() } else { ran.collect() };
                 format!("--binary-filter matches no recorded path; change it to match one of:{}", unselected(paths))
             }
-            Some((reason, _)) if self.ran.is_empty() || reason.remedy == Cause::NoImage(BinaryId(0)).remedy() => {
-                format!("nothing could be decoded: {}; {}", reason.text, reason.remedy.unwrap_or("see the losses above"))
+            Some((reason, _)) if self.ran.is_empty() || reason.missing.is_some() && reason.remedy.is_some() => {
+                format!("nothing could be decoded: {}; {}", OneLine(reason.text.as_ref()), reason.remedy.as_deref().unwrap_or("see the losses above"))
             }
             _ if !self.ran.is_empty() => {
                 let paths = self.ran.values().map(|ran| &ran.path).collect();
                 format!("nothing ran in the binaries that --binary-filter matches; change it to match one of:{}", unselected(paths))
             }
-            _ if self.trace_bytes == 0 => "the recording holds no trace data; check that the program ran while it was traced".into(),
+            _ if self.history.trace_bytes == 0 => "the recording holds no trace data; check that the program ran while it was traced".into(),
             _ if is_filtered => "nothing ran in the binaries that --binary-filter matches; widen it".into(),
             _ => "the trace holds no instructions; check the recording's address filters and its user and kernel scope".into(),
         }
@@ -172,7 +196,7 @@ fn list<T>(f: &mut fmt::Formatter<'_>, items: Vec<T>, line: impl Fn(&T) -> Strin
 impl fmt::Display for Account {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total = self.ran.values().map(|ran| ran.instructions).fold(0, u64::saturating_add);
-        if self.is_sampled == Some(true) {
+        if self.history.is_sampled {
             write!(
                 f,
                 "Counted {} samples; this profile is sampled, not traced",
@@ -183,7 +207,7 @@ impl fmt::Display for Account {
                 f,
                 "Decoded {} instructions from {} bytes of trace",
                 HumanCount(total),
-                HumanCount(self.trace_bytes)
+                HumanCount(self.history.trace_bytes)
             )?;
         }
         let mut ran: Vec<&Ran> = self.ran.values().collect();
@@ -199,20 +223,22 @@ impl fmt::Display for Account {
                 OneLine(&ran.path)
             )
         })?;
-        for (harmless, heading) in [(false, "Lost"), (true, "Passed over, outside --binary-filter")]
-        {
-            let mut losses: Vec<(&Reason, &Loss)> =
-                self.losses.iter().filter(|(reason, _)| reason.harmless == harmless).collect();
+        let lists = [
+            (false, &self.history, "Lost"),
+            (true, &self.passed_over, "Passed over, outside --binary-filter"),
+        ];
+        for (harmless, history, heading) in lists {
+            let mut losses: Vec<(&Reason, &Loss)> = history.losses.iter().collect();
             losses.sort_by_key(|(_, loss)| std::cmp::Reverse(loss.bytes));
             if !losses.is_empty() {
-                let bytes = losses.iter().map(|(_, loss)| loss.bytes).sum();
+                let bytes = losses.iter().map(|(_, loss)| loss.bytes).fold(0, u64::saturating_add);
                 write!(f, "\n{heading}:")?;
                 if bytes > 0 {
                     write!(
                         f,
                         " {} bytes, {} of the trace",
                         HumanCount(bytes),
-                        share(bytes, self.trace_bytes)
+                        share(bytes, self.history.trace_bytes)
                     )?;
                 }
             } else if !harmless {
@@ -220,7 +246,7 @@ impl fmt::Display for Account {
             }
             list(f, losses, |(reason, loss)| {
                 let share = if loss.bytes > 0 {
-                    share(loss.bytes, self.trace_bytes)
+                    share(loss.bytes, self.history.trace_bytes)
                 } else {
                     String::new()
                 };
@@ -229,12 +255,13 @@ impl fmt::Display for Account {
                     1 => "1 gap".into(),
                     gaps => format!("{} gaps", HumanCount(gaps)),
                 };
-                let remedy = reason.remedy.map(|remedy| format!("; {remedy}")).unwrap_or_default();
-                format!("{share:>6} {gaps:>15}  {}{remedy}", reason.text)
+                let remedy = reason.remedy.iter().map(|remedy| format!("; {remedy}"));
+                let text = reason.text.clone() + &remedy.collect::<String>();
+                format!("{share:>6} {gaps:>15}  {}", OneLine(text.as_ref()))
             })?;
         }
-        self.suspects.iter().try_for_each(|(suspect, &count)| {
-            write!(f, "\nSuspect: {} {suspect}", HumanCount(count))
+        self.history.suspects.iter().try_for_each(|(suspect, &count)| {
+            write!(f, "\nSuspect: {} {}", HumanCount(count), OneLine(suspect.as_ref()))
         })?;
         self.notes.iter().try_for_each(|note| write!(f, "\nNote: {note}"))
     }

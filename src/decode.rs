@@ -1,39 +1,40 @@
 //! `etmtrace decode`
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::fs;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
-use etmtrace_aggregate::{Counts, Identity, OneLine, Profile, autofdo};
-use etmtrace_decode::{Decoded, Images, Options, count};
-use indicatif::{ProgressBar, ProgressStyle};
+use etmtrace_aggregate::{Identity, OneLine, Profile};
 
-use crate::account::{Account, share};
+use crate::account::share;
+use crate::formats::{Failure, Format, FormatArgs, Writer};
 use crate::input::InputArgs;
 use crate::output::{Outputs, refuse_input};
 use crate::say;
+use crate::sum::Sum;
 
 /// Turn recordings into a profile
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   etmtrace decode perf.data --binary-filter 'libfoo\\.so' --symdir build -o foo.txt
+  etmtrace decode perf.data -f llvm -o prog.prof
+  etmtrace decode monday.counts tuesday.data -f counts -o week.counts
   etmtrace decode monday.data tuesday.data -o profiles/
   etmtrace decode --raw pt trace.bin --image prog@0x400000")]
 pub struct Args {
-    /// perf.data files (- for a pipe), snapshot folders, or folders of those; they add up
+    /// perf.data files (- for a pipe), snapshot folders, counts files, or folders of those; they add up
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
 
-    /// The file to write, or a folder for one file per binary [default: stdout]
+    /// The file to write, or a folder for one file per binary [default: stdout for text, or
+    /// else a file named after the binary]
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
 
-    /// The profile's format
-    #[arg(short, long, default_value = "autofdo", ignore_case = true)]
-    format: Format,
+    #[command(flatten)]
+    format: FormatArgs,
 
     /// How many threads to use; the result is the same [default: all cores]
     #[arg(short, long, value_name = "N")]
@@ -47,31 +48,17 @@ pub struct Args {
     input: InputArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    /// Ranges and branches as text, for create_llvm_prof and create_gcov
-    Autofdo,
-}
-
-/// What all the inputs add up to.
-#[derive(Default)]
-struct Sum {
-    counts: Counts,
-    account: Account,
-    /// The executables of the recorded commands.
-    commands: BTreeSet<Identity>,
-    files_read: Vec<PathBuf>,
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let output = args.output.as_deref().unwrap_or(Path::new("-"));
+    let (format, output) = (args.format.format, args.output.as_deref());
+    args.format.refuse_unused();
     let paths = args.input.expand(&args.inputs)?;
-    refuse_input(output, &paths)?;
+    output.map(|output| refuse_input(output, &paths)).transpose()?;
     let threads = args.jobs.map_or(0, |jobs| usize::from(jobs.get()));
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread();
     pool.build_global().context("cannot start the threads; lower --jobs")?;
 
-    let sum = add_inputs(args, &paths)?;
+    let loader = args.input.loader()?;
+    let sum = Sum::of(&args.input, &paths, &loader, format == Format::Counts)?;
     say(&sum.account);
     let profiles: Vec<&Profile> = sum.counts.profiles().collect();
     ensure!(!profiles.is_empty(), "{}", sum.account.why_empty());
@@ -80,67 +67,48 @@ pub fn run(args: &Args) -> Result<()> {
         "trace was lost, so --strict wrote no profile"
     );
 
-    let mut outputs = Outputs::new(&sum.files_read);
-    let files = if is_folder(output) {
-        fs::create_dir_all(output).with_context(|| format!("cannot make {}", output.display()))?;
-        file_names(&profiles).into_iter().map(|name| output.join(name)).zip(profiles).collect()
-    } else {
-        vec![(output.to_owned(), only_profile(&profiles, &sum.commands)?)]
-    };
-    for (path, profile) in &files {
-        outputs.write(path, |out| match args.format {
-            Format::Autofdo => autofdo::write(profile, out),
-        })?;
+    let folder = output.filter(|output| is_folder(output));
+    if let Some(folder) = folder {
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     }
-    outputs.commit()
-}
-
-fn add_inputs(args: &Args, paths: &[PathBuf]) -> Result<Sum> {
-    let (loader, selected) = (args.input.loader()?, |path: &Path| args.input.selects(path));
-    let mut sum = Sum::default();
-    sum.account.is_bare = args.input.is_bare();
-    let mut seen: HashMap<u64, &Path> = HashMap::new();
-    for path in paths {
-        let input = args.input.open(path)?;
-        sum.files_read.extend(input.files);
-        if paths.len() > 1
-            && let Some(first) = seen.insert(input.recording.fingerprint(), path)
-        {
-            sum.account.note(format!(
-                "{} is the same recording as {}, and counts once",
-                OneLine(path),
-                OneLine(first)
-            ));
-            continue;
+    let commands = &sum.account.history.commands;
+    let chosen = match (format, folder) {
+        (Format::Counts, _) => {
+            let rank = |profile: &&Profile| (commands.contains(&profile.identity), profile.weight);
+            profiles.iter().copied().max_by_key(rank).into_iter().collect()
         }
-        let is_sampled = input.recording.protocol().is_none();
-        ensure!(
-            *sum.account.is_sampled.get_or_insert(is_sampled) == is_sampled,
-            "{}: traced and sampled counts cannot be added; decode the two kinds apart",
-            path.display()
-        );
-        let images = Images::new(&input.recording, &loader);
-        let decoded = count_with_progress(&images, path);
-        sum.counts.add(&images, &decoded, selected);
-        sum.account.add(&images, &decoded, selected);
-        sum.commands.extend(input.recording.command().map(|id| Identity::of(&images, id)));
-        sum.files_read.extend(
-            decoded.weights().filter_map(|(id, _)| Some(images.get(id).ok()?.path.clone())),
-        );
+        (_, Some(_)) => profiles,
+        (_, None) => vec![only_profile(&profiles, commands)?],
+    };
+    let mut writer = Writer {
+        args: &args.format,
+        sum: &sum,
+        loader: &loader,
+        outputs: Outputs::new(&sum.files_read),
+    };
+    let mut unfit = Vec::new();
+    for (name, &profile) in file_names(&chosen, format.extension()).into_iter().zip(&chosen) {
+        let path = match (folder, output) {
+            (Some(folder), _) => folder.join(name),
+            (None, Some(file)) => file.to_owned(),
+            (None, None) if format.is_text() => "-".into(),
+            (None, None) => name.into(),
+        };
+        match writer.write(profile, &path) {
+            Ok(()) if output.is_none() && !format.is_text() => {
+                say(format_args!("Wrote {}", path.display()))
+            }
+            Ok(()) => {}
+            Err(Failure::Unfit(why)) => {
+                unfit.push(format!("no profile for {}: {why}", OneLine(&profile.path)))
+            }
+            Err(Failure::Output(error)) => return Err(error),
+        }
     }
-    Ok(sum)
-}
-
-fn count_with_progress(images: &Images<'_>, path: &Path) -> Decoded {
-    let style =
-        ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-    let bar = ProgressBar::new(images.recording().stored_bytes())
-        .with_style(style.expect("the template is valid"))
-        .with_message(OneLine(path).to_string());
-    let decoded =
-        count(images, &Options { progress: Some(&|bytes| bar.inc(bytes)), ..Options::default() });
-    bar.finish_and_clear();
-    decoded
+    // The system's libraries seldom have debug information, and must not hold up the others.
+    ensure!(unfit.len() < chosen.len(), "{}", unfit.join("\n"));
+    unfit.iter().for_each(|why| say(format_args!("Note: {why}")));
+    writer.outputs.commit()
 }
 
 fn is_folder(path: &Path) -> bool {
@@ -180,7 +148,7 @@ fn only_profile<'p>(
 }
 
 /// Distinct, harmless file names. Binaries of one name get their build id, or a number.
-fn file_names(profiles: &[&Profile]) -> Vec<String> {
+fn file_names(profiles: &[&Profile], extension: &str) -> Vec<String> {
     const LONGEST: usize = 200;
     let stem = |profile: &Profile| {
         let name = profile.path.file_name().unwrap_or("binary".as_ref()).to_string_lossy();
@@ -192,9 +160,9 @@ fn file_names(profiles: &[&Profile]) -> Vec<String> {
         let is_unique =
             stems.iter().filter(|other| other.to_lowercase() == stem.to_lowercase()).count() == 1;
         match profiles[index].identity.build_id() {
-            _ if is_unique => format!("{stem}.txt"),
-            Some(id) => format!("{stem}-{id}.txt"),
-            None => format!("{stem}~{index}.txt"),
+            _ if is_unique => format!("{stem}.{extension}"),
+            Some(id) => format!("{stem}-{id}.{extension}"),
+            None => format!("{stem}~{index}.{extension}"),
         }
     };
     stems.iter().enumerate().map(name).collect()

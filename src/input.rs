@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use etmtrace_aggregate::counts_file;
 use etmtrace_capture::FileBytes;
 use etmtrace_capture::perf_data::{self, PerfData};
 use etmtrace_decode::{
-    DiskLoader, FileOffset, Protocol, RawImage, Recording, RunAddress, parse_number,
+    Debuginfod, DiskLoader, FileOffset, Protocol, RawImage, Recording, RunAddress, parse_number,
 };
 use regex::bytes::Regex;
 
@@ -21,7 +22,7 @@ pub struct InputArgs {
     #[arg(long, value_name = "REGEX")]
     pub binary_filter: Option<Regex>,
 
-    /// Search this folder, to any depth, for binaries by build id (repeatable)
+    /// Search this folder, to any depth, for binaries and debug files by build id (repeatable)
     #[arg(long, value_name = "DIR")]
     symdir: Vec<PathBuf>,
 
@@ -83,13 +84,19 @@ pub struct Input {
     pub files: Vec<PathBuf>,
 }
 
+/// What a path turned out to be.
+pub enum Opened {
+    Recording(Box<Input>),
+    Counts(FileBytes),
+}
+
 impl InputArgs {
     pub fn loader(&self) -> Result<DiskLoader> {
         for folder in &self.symdir {
             fs::metadata(folder)
                 .with_context(|| format!("cannot read --symdir {}", folder.display()))?;
         }
-        Ok(DiskLoader::new(self.symdir.clone()))
+        Ok(disk_loader(self.symdir.clone()))
     }
 
     pub fn is_bare(&self) -> bool {
@@ -114,13 +121,12 @@ impl InputArgs {
                 .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
             let mut found: Vec<PathBuf> =
                 entries.with_context(|| format!("cannot read {}", path.display()))?;
-            let is_recording = |entry: &PathBuf| {
-                entry.is_file() && (self.raw.is_some() || may_be_perf_data(entry))
-            };
+            let is_recording =
+                |entry: &PathBuf| entry.is_file() && (self.raw.is_some() || may_be_input(entry));
             found.retain(|entry| is_snapshot(entry) || is_recording(entry));
             ensure!(
                 !found.is_empty(),
-                "{} holds no perf.data file and no snapshot.ini",
+                "{} holds no perf.data file, no counts file and no snapshot.ini",
                 path.display()
             );
             found.sort();
@@ -130,10 +136,17 @@ impl InputArgs {
     }
 
     pub fn open(&self, path: &Path) -> Result<Input> {
+        match self.open_any(path)? {
+            Opened::Recording(input) => Ok(*input),
+            Opened::Counts(_) => bail!("{}: {HOLDS_NO_TRACE}", path.display()),
+        }
+    }
+
+    pub fn open_any(&self, path: &Path) -> Result<Opened> {
         self.open_unnamed(path).with_context(|| path.display().to_string())
     }
 
-    fn open_unnamed(&self, path: &Path) -> Result<Input> {
+    fn open_unnamed(&self, path: &Path) -> Result<Opened> {
         let mut files = vec![path.to_owned()];
         let recording = match self.raw {
             Some(protocol) => {
@@ -153,10 +166,20 @@ impl InputArgs {
                     FileBytes::open(&path.join(name))
                 })?
             }
-            None => Recording::from_perf_data(&parse_perf_data(path)?)?,
+            None => match read(path)? {
+                bytes if bytes.starts_with(counts_file::MAGIC) => return Ok(Opened::Counts(bytes)),
+                bytes => Recording::from_perf_data(&perf_data_of(bytes)?)?,
+            },
         };
-        Ok(Input { recording, files })
+        Ok(Opened::Recording(Box::new(Input { recording, files })))
     }
+}
+
+const HOLDS_NO_TRACE: &str = "a counts file holds no trace; read it with `etmtrace decode`";
+
+pub fn disk_loader(symdirs: Vec<PathBuf>) -> DiskLoader {
+    let report = |problem: &str| crate::say(format_args!("Note: {problem}"));
+    DiskLoader::new(symdirs).with_debuginfod(Debuginfod::from_environment(report))
 }
 
 pub fn is_snapshot(path: &Path) -> bool {
@@ -164,19 +187,23 @@ pub fn is_snapshot(path: &Path) -> bool {
 }
 
 /// An unreadable file counts, so that opening it gives the reason.
-fn may_be_perf_data(path: &Path) -> bool {
+fn may_be_input(path: &Path) -> bool {
     let mut magic = Vec::new();
     let read = File::open(path).and_then(|file| file.take(8).read_to_end(&mut magic));
-    read.is_err() || magic == perf_data::MAGIC
+    read.is_err() || magic == perf_data::MAGIC || magic == counts_file::MAGIC
 }
 
 pub fn parse_perf_data(path: &Path) -> Result<PerfData> {
-    let bytes = read(path)?;
+    perf_data_of(read(path)?)
+}
+
+fn perf_data_of(bytes: FileBytes) -> Result<PerfData> {
+    ensure!(!bytes.starts_with(counts_file::MAGIC), HOLDS_NO_TRACE);
     ensure!(!bytes.is_empty(), "the input is empty; record it again");
     match PerfData::parse(bytes) {
         Err(perf_data::Error::NotPerfData) => {
             bail!(
-                "not a perf.data file or a snapshot folder; for bare trace bytes, pass --raw pt|etm and --image"
+                "not a perf.data file, a counts file or a snapshot folder; for bare trace bytes, pass --raw pt|etm and --image"
             )
         }
         other => Ok(other?),

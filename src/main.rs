@@ -1,10 +1,13 @@
 //! The `etmtrace` command.
 
 mod account;
+mod check_binary;
 mod decode;
 mod dump;
+mod formats;
 mod input;
 mod output;
+mod sum;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -23,12 +26,17 @@ struct Cli {
 enum Command {
     Decode(decode::Args),
     Dump(dump::Args),
+    /// Say whether a binary is built to give a good profile
+    Check {
+        binary: std::path::PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Decode(args) => decode::run(&args),
         Command::Dump(args) => dump::run(&args),
+        Command::Check { binary } => check_binary::run(&binary),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -2,30 +2,56 @@
 
 use std::io::{self, Write};
 
-use etmtrace_decode::BranchKind;
+use etmtrace_decode::{FileOffset, Image};
 
 use crate::counts::add_up;
-use crate::{Edge, End, OneLine, Profile};
+use crate::text::Line;
+use crate::{End, OneLine, Profile, Scale};
 
-/// Writes ranges, sampled addresses and branches at file offsets, with 0 for an end outside the binary.
+/// How addresses and counts are written.
+#[derive(Clone, Copy)]
+pub struct Style<'a> {
+    /// With the binary, addresses are counted from its first loaded segment, as create_llvm_prof
+    /// and create_gcov 0.19 expect. Without it, they are file offsets.
+    pub from_first_segment: Option<&'a Image>,
+    /// What counts are divided by.
+    pub scale: Scale,
+}
+
+/// Writes exact ranges, sampled addresses and branches at file offsets, with 0 for an end outside
+/// the binary.
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "{}", profile.spans.len())?;
-    for (span, times) in &profile.spans {
-        writeln!(out, "{:x}-{:x}:{times}", span.first, span.last)?;
+    write_styled(profile, Style { from_first_segment: None, scale: Scale::NONE }, out)
+}
+
+/// The same in another style.
+pub fn write_styled(profile: &Profile, style: Style<'_>, out: &mut impl Write) -> io::Result<()> {
+    let address = |offset: FileOffset| match style.from_first_segment {
+        Some(image) => image.address(offset).map_or(0, |at| at.0.wrapping_sub(image.base.0)),
+        None => offset.0,
+    };
+    let mut line = Line::default();
+    let mut end = |line: &mut Line, times: Option<u64>| {
+        times.iter().for_each(|&times| _ = line.text(":").decimal(style.scale.apply(times)));
+        line.text("\n").write(out)
+    };
+    end(line.decimal(profile.spans.len() as u64), None)?;
+    for &(span, times) in &profile.spans {
+        end(line.hex(address(span.first)).text("-").hex(address(span.last)), Some(times))?;
     }
-    writeln!(out, "{}", profile.samples.len())?;
-    for (offset, times) in &profile.samples {
-        writeln!(out, "{offset:x}:{times}")?;
+    end(line.decimal(profile.samples.len() as u64), None)?;
+    for &(offset, times) in &profile.samples {
+        end(line.hex(address(offset)), Some(times))?;
     }
 
-    let offset = |end: End| if let End::Inside(offset) = end { offset.0 } else { 0 };
-    let edges = profile.edges.iter().filter(|(edge, _)| is_program_flow(edge));
+    let address = |end: End| end.offset().map_or(0, address);
+    let edges = profile.edges.iter().filter(|(edge, _)| edge.is_program_flow());
     let mut branches: Vec<((u64, u64), u64)> =
-        edges.map(|&(edge, times)| ((offset(edge.from), offset(edge.to)), times)).collect();
+        edges.map(|&(edge, times)| ((address(edge.from), address(edge.to)), times)).collect();
     add_up(&mut branches);
-    writeln!(out, "{}", branches.len())?;
+    end(line.decimal(branches.len() as u64), None)?;
     for ((from, to), times) in branches {
-        writeln!(out, "{from:x}->{to:x}:{times}")?;
+        end(line.hex(from).text("->").hex(to), Some(times))?;
     }
 
     write!(out, "// build_id: 0x")?;
@@ -33,14 +59,4 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
         write!(out, "{byte:02x}")?;
     }
     writeln!(out, "\n// {}\n", OneLine(&profile.path))
-}
-
-/// Converters take any branch to a function's first byte for a call, so an interrupt that
-/// returned there would add one that never happened.
-fn is_program_flow(edge: &Edge) -> bool {
-    match edge.kind {
-        BranchKind::Exception => false,
-        BranchKind::ExceptionReturn => edge.from != End::Outside,
-        _ => true,
-    }
 }

@@ -47,6 +47,13 @@ pub enum End {
     Inside(FileOffset),
 }
 
+impl End {
+    /// Its place, if it is in this binary.
+    pub fn offset(self) -> Option<FileOffset> {
+        if let Self::Inside(offset) = self { Some(offset) } else { None }
+    }
+}
+
 /// A taken branch with at least one end in the binary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Edge {
@@ -56,6 +63,18 @@ pub struct Edge {
     pub to: End,
     /// What kind of instruction it is.
     pub kind: BranchKind,
+}
+
+impl Edge {
+    /// A branch to a function's first byte is taken for a call, so an interrupt that returned there
+    /// would add one that never happened.
+    pub(crate) fn is_program_flow(&self) -> bool {
+        match self.kind {
+            BranchKind::Exception => false,
+            BranchKind::ExceptionReturn => self.from != End::Outside,
+            _ => true,
+        }
+    }
 }
 
 /// The counts of one binary.
@@ -73,6 +92,17 @@ pub struct Profile {
     pub spans: Vec<(Span, u64)>,
     /// How often each branch was taken, sorted.
     pub edges: Vec<(Edge, u64)>,
+}
+
+impl Profile {
+    /// How often the hottest instruction ran, or was sampled.
+    pub fn peak(&self) -> u64 {
+        let mut peak = self.samples.iter().map(|&(_, times)| times).max().unwrap_or(0);
+        let bytes = |span: Span| span.first.0..span.last.0.saturating_add(1);
+        let spans = self.spans.iter().map(|&(span, times)| (bytes(span), times));
+        crate::coverage::sweep(spans, |_, times| peak = peak.max(times));
+        peak
+    }
 }
 
 /// The profiles of all selected binaries. The order of additions does not matter.
@@ -117,7 +147,7 @@ impl Counts {
                 added[id.index()].iter_mut().for_each(|profile| profile.edges.push((edge, times)));
             }
         }
-        added.into_iter().flatten().for_each(|profile| self.add_profile(profile));
+        self.extend(added.into_iter().flatten());
     }
 
     fn add_profile(&mut self, mut profile: Profile) {
@@ -135,8 +165,31 @@ impl Counts {
     }
 
     /// The binaries in which something ran.
-    pub fn profiles(&self) -> impl Iterator<Item = &Profile> {
+    pub fn profiles(&self) -> impl ExactSizeIterator<Item = &Profile> {
         self.profiles.values()
+    }
+}
+
+impl Extend<Profile> for Counts {
+    fn extend<I: IntoIterator<Item = Profile>>(&mut self, profiles: I) {
+        profiles.into_iter().for_each(|profile| self.add_profile(profile));
+    }
+}
+
+impl FromIterator<Profile> for Counts {
+    fn from_iter<I: IntoIterator<Item = Profile>>(profiles: I) -> Self {
+        let mut counts = Self::default();
+        counts.extend(profiles);
+        counts
+    }
+}
+
+impl IntoIterator for Counts {
+    type Item = Profile;
+    type IntoIter = std::collections::btree_map::IntoValues<Identity, Profile>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.profiles.into_values()
     }
 }
 

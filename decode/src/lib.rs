@@ -31,7 +31,9 @@ pub use address::{BinaryId, ElfAddress, FileOffset, Location, RunAddress, parse_
 pub use flow::{
     Branch, Cache, Decoded, Flow, InBinary, Options, Range, count, follow, merge_counts,
 };
-pub use image::{Binary, DiskLoader, Image, Images, Loader, Missing};
+pub use image::{
+    Binary, DebugFile, Debuginfod, DiskLoader, Image, Images, Instruction, Loader, Missing,
+};
 pub use isa::BranchKind;
 pub use loss::{Cause, Loss, Losses, Suspect, Unsupported};
 pub use packets::{ListedPacket, Packet, packets};

@@ -1,8 +1,12 @@
 //! Tests of the command and the libraries together, as one program so that it links once.
 
 mod arm_corpus;
+mod built;
 mod cli;
+mod compilers;
+mod counts_files;
 mod damage;
+mod debug_files;
 mod emulated;
 mod etm_rules;
 mod generated;

@@ -59,6 +59,10 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn of(command: &mut Command) -> Self {
+        // A developer's own servers are never asked.
+        if command.get_envs().all(|(name, _)| name != "DEBUGINFOD_URLS") {
+            command.env_remove("DEBUGINFOD_URLS");
+        }
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Self {

@@ -7,7 +7,9 @@ use std::sync::OnceLock;
 use etmtrace_capture::{BuildId, FileBytes};
 use walkdir::WalkDir;
 
-use super::{Binary, Loader, build_id_of};
+use super::{Binary, DebugFile, Debuginfod, Loader, build_id_of};
+
+const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 
 /// Looks at the recorded path, in the user's folders, in perf's cache and in the system's debug
 /// folder.
@@ -16,6 +18,7 @@ pub struct DiskLoader {
     build_id_folders: Vec<PathBuf>,
     files: OnceLock<Vec<PathBuf>>,
     by_build_id: OnceLock<HashMap<BuildId, Vec<PathBuf>>>,
+    debuginfod: Option<Debuginfod>,
 }
 
 impl DiskLoader {
@@ -24,9 +27,20 @@ impl DiskLoader {
         let perf_cache = std::env::var_os("PERF_BUILDID_DIR")
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".debug")));
-        let roots = perf_cache.into_iter().chain([PathBuf::from("/usr/lib/debug")]);
+        let roots = perf_cache.into_iter().chain([PathBuf::from(SYSTEM_FOLDER)]);
         let build_id_folders = roots.map(|root| root.join(".build-id")).collect();
-        Self { symdirs, build_id_folders, files: OnceLock::new(), by_build_id: OnceLock::new() }
+        let (files, by_build_id) = Default::default();
+        Self { symdirs, build_id_folders, files, by_build_id, debuginfod: None }
+    }
+
+    /// Also asks `debuginfod` for what is nowhere on this machine.
+    #[must_use]
+    pub fn with_debuginfod(self, debuginfod: Option<Debuginfod>) -> Self {
+        Self { debuginfod, ..self }
+    }
+
+    fn downloaded(&self, id: BuildId, artifact: &str) -> Vec<PathBuf> {
+        self.debuginfod.iter().filter_map(|debuginfod| debuginfod.get(id, artifact)).collect()
     }
 
     fn files(&self) -> &[PathBuf] {
@@ -54,18 +68,30 @@ impl DiskLoader {
         index.get(&id).cloned().unwrap_or_default()
     }
 
-    fn cached(&self, id: BuildId) -> Vec<PathBuf> {
+    fn cached(&self, id: BuildId, files: fn(PathBuf) -> [PathBuf; 3]) -> Vec<PathBuf> {
         let hex = id.to_string();
         let entries = self.build_id_folders.iter().map(|root| root.join(&hex[..2]).join(&hex[2..]));
-        entries.flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry]).collect()
+        entries.flat_map(files).collect()
     }
+}
+
+fn offer(paths: Vec<PathBuf>, accept: &mut dyn FnMut(&Path, FileBytes) -> bool) -> bool {
+    paths.iter().any(|path| FileBytes::open(path).is_ok_and(|bytes| accept(path, bytes)))
+}
+
+/// Where GDB looks for a file that `owner` names, and beside `owner`, in case both were moved.
+fn near(owner: &Path, name: &Path) -> Vec<PathBuf> {
+    let owner = std::fs::canonicalize(owner).unwrap_or_else(|_| owner.to_owned());
+    let folder = owner.parent().unwrap_or(&owner);
+    let in_system = Path::new(SYSTEM_FOLDER).join(folder.strip_prefix("/").unwrap_or(folder));
+    let folders = [folder.to_owned(), folder.join(".debug"), in_system];
+    let by_file_name = folders.iter().filter_map(|folder| Some(folder.join(name.file_name()?)));
+    [folder.join(name)].into_iter().chain(by_file_name).collect()
 }
 
 impl Loader for DiskLoader {
     fn find(&self, binary: &Binary, accept: &mut dyn FnMut(&Path, FileBytes) -> bool) {
-        let mut offer = |paths: Vec<PathBuf>| {
-            paths.iter().any(|path| FileBytes::open(path).is_ok_and(|bytes| accept(path, bytes)))
-        };
+        let mut offer = |paths| offer(paths, accept);
         let relative = binary.path.strip_prefix("/").unwrap_or(&binary.path);
         let mirrored = self.symdirs.iter().map(|symdir| symdir.join(relative));
         // The cheap places come first: a symbol folder can hold thousands of files.
@@ -74,9 +100,30 @@ impl Loader for DiskLoader {
         }
         let namesakes: Vec<PathBuf> = self.named_like(&binary.path).collect();
         let _ = match binary.build_id {
-            Some(id) => offer(namesakes) || offer(self.with_build_id(id)) || offer(self.cached(id)),
+            Some(id) => {
+                offer(namesakes)
+                    || offer(self.with_build_id(id))
+                    || offer(
+                        self.cached(id, |entry| [entry.join("elf"), entry.join("vdso"), entry]),
+                    )
+                    || offer(self.downloaded(id, "executable"))
+            }
             // With nothing to check a file against, a name will do only if it is unique.
             None => namesakes.len() == 1 && offer(namesakes),
         };
+    }
+
+    fn find_debug(&self, file: &DebugFile<'_>, accept: &mut dyn FnMut(&Path, FileBytes) -> bool) {
+        let mut offer = |paths| offer(paths, accept);
+        let in_entry = |entry: PathBuf| {
+            [entry.with_extension("debug"), entry.join("debug"), entry.join("elf")]
+        };
+        let _ = file.name.is_some_and(|name| {
+            offer(near(file.owner, name)) || offer(self.named_like(name).collect())
+        }) || file.build_id.is_some_and(|id| {
+            offer(self.cached(id, in_entry))
+                || offer(self.with_build_id(id))
+                || offer(self.downloaded(id, "debuginfo"))
+        });
     }
 }

@@ -5,9 +5,10 @@ use std::path::Path;
 use etmtrace_capture::{BuildId, FileBytes};
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use object::{Endianness, FileKind, Object};
+use object::{Architecture, Endianness, FileKind, Object, ObjectSegment};
 
 use super::{Image, Segment};
+use crate::isa::Isa;
 use crate::{ElfAddress, Protocol};
 
 /// The build id of an ELF file.
@@ -35,9 +36,22 @@ pub(super) fn image(
         (Some(_), None) if segments.is_ok() => Err("another build, with no build id".into()),
         _ => {
             let segments = segments.map_err(|error| error.to_string())?;
-            Ok(Image { path: path.to_owned(), build_id, bytes, segments, trusted: true })
+            let (base, isa) = base_and_isa(&bytes).unwrap_or_default();
+            Ok(Image { path: path.to_owned(), build_id, bytes, base, segments, isa, trusted: true })
         }
     }
+}
+
+fn base_and_isa(bytes: &[u8]) -> Option<(ElfAddress, Option<Isa>)> {
+    let file = object::File::parse(bytes).ok()?;
+    let isa = match file.architecture() {
+        Architecture::Aarch64 | Architecture::Aarch64_Ilp32 => Some(Isa::A64 { waits: false }),
+        Architecture::Arm => Some(Isa::A32 { waits: false }),
+        Architecture::X86_64 | Architecture::X86_64_X32 => Some(Isa::X86 { bits: 64 }),
+        Architecture::I386 => Some(Isa::X86 { bits: 32 }),
+        _ => None,
+    };
+    Some((ElfAddress(file.segments().next()?.address()), isa))
 }
 
 fn code_segments<Header: FileHeader<Endian = Endianness>>(

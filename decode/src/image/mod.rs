@@ -1,5 +1,6 @@
 //! The binaries that a recording names, and their code.
 
+mod debuginfod;
 mod disk;
 mod elf;
 
@@ -8,11 +9,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+pub use debuginfod::Debuginfod;
 pub use disk::DiskLoader;
 pub(crate) use elf::build_id as build_id_of;
 use etmtrace_capture::{BuildId, FileBytes};
 
-use crate::{BinaryId, ElfAddress, FileOffset, Recording};
+use crate::isa::{Exit, Isa};
+use crate::{BinaryId, BranchKind, ElfAddress, FileOffset, Protocol, Recording};
 
 /// A file that the recording says was mapped.
 #[derive(Clone)]
@@ -47,6 +50,20 @@ pub(crate) enum Origin {
 pub trait Loader: Sync {
     /// Offers files to `accept`, the likeliest first, until it returns true.
     fn find(&self, binary: &Binary, accept: &mut dyn FnMut(&Path, FileBytes) -> bool);
+
+    /// The same for a file of debug information.
+    fn find_debug(&self, _: &DebugFile<'_>, _accept: &mut dyn FnMut(&Path, FileBytes) -> bool) {}
+}
+
+/// What is known of a file of debug information: a separate debug file, a `.dwo` or a `.dwp`.
+#[derive(Clone, Copy, Debug)]
+pub struct DebugFile<'a> {
+    /// The file that refers to it.
+    pub owner: &'a Path,
+    /// The path by which it does so.
+    pub name: Option<&'a Path>,
+    /// Its build id.
+    pub build_id: Option<BuildId>,
 }
 
 /// A binary's file.
@@ -57,7 +74,10 @@ pub struct Image {
     pub build_id: Option<BuildId>,
     /// The whole file.
     pub bytes: FileBytes,
+    /// The link-time address of the file's first loaded segment, code or not.
+    pub base: ElfAddress,
     segments: Vec<Segment>,
+    isa: Option<Isa>,
     /// Whether this is surely the code that ran, so that trace which contradicts it is damaged.
     pub(crate) trusted: bool,
 }
@@ -69,7 +89,44 @@ struct Segment {
     address: ElfAddress,
 }
 
+/// One instruction of an [`Image`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instruction {
+    /// In bytes.
+    pub length: u8,
+    /// How it branches, if it does.
+    pub branch: Option<BranchKind>,
+}
+
 impl Image {
+    /// Finds the ELF file that was recorded at `path`, when only its counts are at hand.
+    pub fn find(
+        loader: &dyn Loader,
+        path: &Path,
+        build_id: Option<BuildId>,
+    ) -> Result<Self, Missing> {
+        find_elf(loader, &Binary { path: path.to_owned(), build_id, origin: Origin::Elf }, None)
+    }
+
+    /// Reads an ELF executable or shared library, or says what else the file is.
+    pub fn parse(path: &Path, bytes: FileBytes) -> Result<Self, String> {
+        elf::image(path, bytes, None, None)
+    }
+
+    /// The instruction at `offset`. `is_thumb` tells the two instruction sets of 32-bit Arm apart.
+    pub fn instruction(&self, offset: FileOffset, is_thumb: bool) -> Option<Instruction> {
+        let isa = match self.isa? {
+            Isa::A32 { waits } if is_thumb => Isa::T32 { waits },
+            isa => isa,
+        };
+        let read = isa.read_straight(self.code(offset)?, offset.0, 1)?;
+        let branch = match read.exit {
+            Exit::Direct { kind, .. } | Exit::Indirect { kind, .. } => Some(kind),
+            _ => None,
+        };
+        Some(Instruction { length: read.last_length, branch })
+    }
+
     fn segment(&self, offset: FileOffset) -> Option<&Segment> {
         self.segments.iter().find(|segment| segment.offsets.contains(&offset.0))
     }
@@ -143,7 +200,7 @@ impl<'r> Images<'r> {
     fn load(&self, binary: &Binary) -> Result<Image, Missing> {
         let path = binary.path.clone();
         match &binary.origin {
-            Origin::Elf => self.find_elf(binary),
+            Origin::Elf => find_elf(self.loader, binary, self.recording.protocol()),
             Origin::Kernel => Err(Missing::Kernel),
             Origin::Anonymous => Err(Missing::Anonymous),
             Origin::Dump(Err(reason)) => Err(Missing::Rejected { path, reason: reason.clone() }),
@@ -153,23 +210,28 @@ impl<'r> Images<'r> {
                     address: ElfAddress(part.start),
                 };
                 let (bytes, segments) = (bytes.clone(), parts.iter().map(segment).collect());
-                Ok(Image { path, build_id: binary.build_id, bytes, segments, trusted: false })
+                let (build_id, base) = (binary.build_id, ElfAddress(0));
+                Ok(Image { path, build_id, bytes, base, segments, isa: None, trusted: false })
             }
         }
     }
+}
 
-    fn find_elf(&self, binary: &Binary) -> Result<Image, Missing> {
-        let mut outcome = Err(Missing::NotFound);
-        self.loader.find(binary, &mut |path, bytes| {
-            match elf::image(path, bytes, binary.build_id, self.recording.protocol()) {
-                Ok(image) => outcome = Ok(image),
-                Err(reason) if matches!(outcome, Err(Missing::NotFound)) => {
-                    outcome = Err(Missing::Rejected { path: path.to_owned(), reason });
-                }
-                Err(_) => {}
+fn find_elf(
+    loader: &dyn Loader,
+    binary: &Binary,
+    protocol: Option<Protocol>,
+) -> Result<Image, Missing> {
+    let mut outcome = Err(Missing::NotFound);
+    loader.find(binary, &mut |path, bytes| {
+        match elf::image(path, bytes, binary.build_id, protocol) {
+            Ok(image) => outcome = Ok(image),
+            Err(reason) if matches!(outcome, Err(Missing::NotFound)) => {
+                outcome = Err(Missing::Rejected { path: path.to_owned(), reason });
             }
-            outcome.is_ok()
-        });
-        outcome
-    }
+            Err(_) => {}
+        }
+        outcome.is_ok()
+    });
+    outcome
 }

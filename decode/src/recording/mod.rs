@@ -199,28 +199,35 @@ impl Recording {
     }
 
     /// A hash that is the same for copies of one recording. It covers the side-band and the place
-    /// and first bytes of some of the trace, not all of it.
+    /// and first bytes of some of the trace, not all of it. Counts files store it, so it must stay
+    /// the same on every host and in every release.
     pub fn fingerprint(&self) -> u64 {
-        use std::hash::{Hash, Hasher};
         const SAMPLED_PIECES: usize = 64;
         const SAMPLE: usize = 4096;
-        let mut hasher = std::hash::DefaultHasher::new();
-        (&self.times, self.streams.iter().map(|stream| &stream.name).collect::<Vec<_>>())
-            .hash(&mut hasher);
-        self.binaries.iter().for_each(|binary| (&binary.path, binary.build_id).hash(&mut hasher));
-        self.pieces
-            .iter()
-            .for_each(|piece| (piece.len(), piece.thread, piece.reference).hash(&mut hasher));
-        self.samples.as_ref().map(|samples| samples.file.bytes().len()).hash(&mut hasher);
+        // FNV-1a.
+        let mut hash = 0xcbf2_9ce4_8422_2325_u64;
+        let mut add = |bytes: &[u8]| {
+            bytes
+                .iter()
+                .for_each(|&byte| hash = (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+        };
+        let pieces = self.pieces.iter().flat_map(|piece| {
+            [piece.len() as u64, piece.thread.map_or(u64::MAX, u64::from), piece.reference]
+        });
+        let samples = self.samples.iter().map(|samples| samples.file.bytes().len() as u64);
+        self.times.iter().copied().chain(pieces).chain(samples).for_each(|n| add(&n.to_le_bytes()));
+        for binary in &self.binaries {
+            add(binary.build_id.as_ref().map_or(&[], |id| id.padded()));
+        }
         for piece in self.pieces.iter().step_by(self.pieces.len() / SAMPLED_PIECES + 1) {
             for range in
                 [0..SAMPLE.min(piece.len()), piece.len().saturating_sub(SAMPLE)..piece.len()]
             {
-                piece.read(range.clone(), &mut Vec::new()).hash(&mut hasher);
+                add(piece.read(range.clone(), &mut Vec::new()));
                 piece.release(range);
             }
         }
-        hasher.finish()
+        hash
     }
 
     pub(crate) fn uses_return_stack(&self) -> bool {

@@ -1,0 +1,89 @@
+//! Follows references between DWARF entries to a function's name and declaration.
+
+use std::sync::OnceLock;
+
+use gimli::{AttributeValue, DebugInfoOffset, Dwarf, Unit, UnitHeader, UnitOffset, UnitRef};
+
+use super::Name;
+use super::files::Reader;
+
+/// A concrete copy refers to an abstract one, and that to a declaration. Link-time optimisation
+/// adds a step or two, and only a damaged file has more.
+const LONGEST_CHAIN: usize = 16;
+
+/// The units of one file, each parsed when something first refers into it.
+pub(super) struct Units<'a> {
+    pub dwarf: &'a Dwarf<Reader<'a>>,
+    pub headers: Vec<UnitHeader<Reader<'a>>>,
+    parsed: Vec<OnceLock<Box<gimli::Result<Unit<Reader<'a>>>>>>,
+    /// The units of the supplementary file.
+    pub supplement: Option<Box<Units<'a>>>,
+}
+
+impl<'a> Units<'a> {
+    pub fn new(dwarf: &'a Dwarf<Reader<'a>>) -> gimli::Result<Self> {
+        let headers = dwarf.units().collect::<gimli::Result<Vec<_>>>()?;
+        let parsed = headers.iter().map(|_| OnceLock::new()).collect();
+        let supplement = dwarf.sup().map(Self::new).transpose()?.map(Box::new);
+        Ok(Self { dwarf, headers, parsed, supplement })
+    }
+
+    fn entry(&self, offset: DebugInfoOffset) -> Option<Entry<'_, 'a>> {
+        let after =
+            self.headers.partition_point(|header| header.debug_info_offset() <= Some(offset));
+        let header = self.headers[after.checked_sub(1)?];
+        let unit = self.parsed[after - 1].get_or_init(|| Box::new(self.dwarf.unit(header)));
+        let unit = (**unit).as_ref().ok()?.unit_ref(self.dwarf);
+        Some(Entry { units: self, unit, offset: offset.to_unit_offset(&header)? })
+    }
+}
+
+/// Where a DWARF entry is.
+#[derive(Clone, Copy)]
+pub(super) struct Entry<'u, 'a> {
+    pub units: &'u Units<'a>,
+    pub unit: UnitRef<'u, Reader<'a>>,
+    pub offset: UnitOffset,
+}
+
+impl<'a> Entry<'_, 'a> {
+    /// The entry that one of this one's attributes refers to.
+    pub fn follow(self, reference: AttributeValue<Reader<'a>>) -> Option<Self> {
+        match reference {
+            AttributeValue::UnitRef(offset) => Some(Self { offset, ..self }),
+            AttributeValue::DebugInfoRef(offset) => self.units.entry(offset),
+            AttributeValue::DebugInfoRefSup(offset) => {
+                self.units.supplement.as_ref()?.entry(offset)
+            }
+            _ => None,
+        }
+    }
+
+    /// The function's name and the line that declares it.
+    pub fn origin(self) -> gimli::Result<(Name, u32)> {
+        let (mut linkage_name, mut name, mut line) = (None, None, None);
+        let mut next = Some(self);
+        for _ in 0..LONGEST_CHAIN {
+            let Some(entry) = next.take() else { break };
+            let mut raw = entry.unit.entries_raw(Some(entry.offset))?;
+            for &spec in raw.read_abbreviation()?.map_or(&[][..], |kind| kind.attributes()) {
+                let attribute = raw.read_attribute(spec)?;
+                let string = || entry.unit.attr_string(attribute.value()).ok();
+                match attribute.name() {
+                    gimli::DW_AT_linkage_name | gimli::DW_AT_MIPS_linkage_name => {
+                        linkage_name = linkage_name.or_else(string);
+                    }
+                    gimli::DW_AT_name => name = name.or_else(string),
+                    gimli::DW_AT_decl_line => line = line.or(attribute.udata_value()),
+                    gimli::DW_AT_abstract_origin | gimli::DW_AT_specification => {
+                        next = entry.follow(attribute.value());
+                    }
+                    _ => {}
+                }
+            }
+            next = next.filter(|_| linkage_name.is_none() || line.is_none());
+        }
+        let name = linkage_name.or(name).map_or(&[][..], |name| name.slice());
+        Ok((name.into(), line.unwrap_or(0) as u32))
+    }
+}

@@ -3,21 +3,22 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use etmtrace_fixtures::tools::{self, PROFILING_FLAGS};
 use etmtrace_fixtures::workloads::Workload;
 use etmtrace_fixtures::{Arch, profiles};
 
-use crate::{Build, decode, measure};
+use crate::{Build, decode};
 
 pub const HEADING: &str = "\
-| Program | -O2, ms | Instrumented PGO, ms | etmtrace, ms | Share of instrumented PGO's gain | In each third of the runs |
-|---|--:|--:|--:|--:|--:|";
+| Program | -O2, ms | Saved by instrumented PGO | Saved by etmtrace | Share of instrumented PGO's gain | In each third of the runs | Instructions saved: instrumented, etmtrace |
+|---|--:|--:|--:|--:|--:|--:|";
 
-/// The builds take turns, so that a noisy spell falls on all of them.
-const TURNS: usize = 150;
+/// The builds take turns and are compared within each, so that a noisy spell falls on all of them.
+const TURNS: usize = 450;
 const TRAINING_ROUNDS: &str = "20";
-const TIMED_ROUNDS: &str = "40";
+const COUNTED_ROUNDS: &str = "5";
+const TIMED_ROUNDS: &str = "15";
 
 pub fn measure(workload: Workload, folder: &Path) -> Result<String> {
     let (plain, traced, instrumented) = std::thread::scope(|scope| {
@@ -27,30 +28,49 @@ pub fn measure(workload: Workload, folder: &Path) -> Result<String> {
         anyhow::Ok((held_out(&plain)?, traced, instrumented.join().expect("no panic")?))
     })?;
     let mut programs = [plain, instrumented, traced];
-    let outputs = programs.iter_mut().map(tools::run).collect::<Result<Vec<String>>>()?;
-    ensure!(outputs.iter().all(|output| *output == outputs[0]), "the builds disagree: {outputs:?}");
-
-    let mut thirds = [[f64::INFINITY; 3]; 3];
-    for turn in 0..TURNS {
-        for (program, best) in programs.iter_mut().zip(&mut thirds[turn % 3]) {
-            *best = best.min(1e3 * measure::seconds(program, 1)?);
-        }
-    }
-    let share = |[plain, instrumented, traced]: [f64; 3]| {
-        format!("{:.0}%", 100.0 * (plain - traced) / (plain - instrumented))
+    let mut checksum = None;
+    let mut run = |program: &mut Command| {
+        let output = tools::run(program)?;
+        let (sum, milliseconds) = output.trim().split_once('\n').context("no time was printed")?;
+        ensure!(*checksum.get_or_insert(sum.to_owned()) == sum, "{program:?} gives another result");
+        Ok(milliseconds.parse::<f64>()?)
     };
-    let best = [0, 1, 2]
-        .map(|build| thirds.iter().map(|third| third[build]).fold(f64::INFINITY, f64::min));
-    let saved = |time: f64| format!("{time:.1} ({:+.1}%)", 100.0 * (time / best[0] - 1.0));
+    let turn = |_| programs.iter_mut().map(&mut run).collect::<Result<Vec<f64>>>();
+    let turns = (0..TURNS).map(turn).collect::<Result<Vec<_>>>()?;
+
+    let saved = |turns: &[Vec<f64>], build: usize| {
+        median(turns.iter().map(|turn| 1.0 - turn[build] / turn[0]))
+    };
+    let share = |turns: &[Vec<f64>]| format!("{:.0}%", 100.0 * saved(turns, 2) / saved(turns, 1));
+    let count =
+        |program: &Command| {
+            let data = folder.join("held-out.data");
+            Ok(profiles::record(
+                Arch::X86_64,
+                program.get_program().as_ref(),
+                &[COUNTED_ROUNDS],
+                &data,
+            )?
+            .instructions as f64)
+        };
+    let instructions = programs.iter().map(count).collect::<Result<Vec<f64>>>()?;
     Ok(format!(
-        "| {} | {:.1} | {} | {} | {} | {} |",
+        "| {} | {:.1} | {:.1}% | {:.1}% | {} | {} | {:.1}%, {:.1}% |",
         workload.name(),
-        best[0],
-        saved(best[1]),
-        saved(best[2]),
-        share(best),
-        thirds.map(share).join(", ")
+        median(turns.iter().map(|turn| turn[0])),
+        100.0 * saved(&turns, 1),
+        100.0 * saved(&turns, 2),
+        share(&turns),
+        turns.chunks(TURNS / 3).map(share).collect::<Vec<String>>().join(", "),
+        100.0 * (1.0 - instructions[1] / instructions[0]),
+        100.0 * (1.0 - instructions[2] / instructions[0]),
     ))
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 fn held_out(build: &Build<'_>) -> Result<Command> {

@@ -17,6 +17,7 @@ pub(crate) struct Etm;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Phase {
+    Starting,
     AwaitingSync,
     AwaitingInfo,
     Following,
@@ -35,31 +36,36 @@ pub(crate) struct State {
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Threads {
     tid: Option<u32>,
-    /// In a per-thread recording, the only thread that there can be.
-    owner: Option<u32>,
+    is_per_thread: bool,
     during: std::ops::RangeInclusive<Moment>,
     /// The memory of a snapshot's core, whatever the context.
     fixed: Option<View>,
 }
 
 impl Threads {
+    /// Applies a context, and says whether it is another thread's.
     pub(super) fn enter(
         &mut self,
         tid: Option<u32>,
         level: u8,
         field: ThreadField,
         walker: &mut Walker<'_, '_, impl Sink>,
-    ) {
-        self.tid = self.owner.or(tid).or(self.tid);
+    ) -> bool {
+        let spaces = &walker.recording().spaces;
+        // Within a pid namespace, the traced id is not the one in the side-band.
+        let tid = tid.filter(|&tid| {
+            !self.is_per_thread || spaces.views(tid, self.during.clone()).next().is_some()
+        });
+        let is_switch = self.fixed.is_none() && tid.is_some() && tid != self.tid;
+        self.tid = tid.or(self.tid);
         match (self.fixed, level, self.tid) {
             (Some(view), ..) => walker.enter([view]),
-            (None, 0, Some(tid)) => {
-                walker.enter(walker.recording().spaces.views(tid, self.during.clone()))
-            }
+            (None, 0, Some(tid)) => walker.enter(spaces.views(tid, self.during.clone())),
             (None, 0, None) => walker.enter([]),
             (None, 1, _) if field == ThreadField::Vmid => walker.enter([View::GUEST]),
             _ => walker.enter([View::KERNEL]),
         }
+        is_switch
     }
 }
 
@@ -117,15 +123,11 @@ impl Stepper for Etm {
         let Unit::Etm(config) = stream.unit else {
             unreachable!("only ETM streams get an ETM decoder")
         };
-        let state = State {
-            config,
-            phase: Phase::AwaitingSync,
-            flow: FlowState::default(),
-            speculation: None,
-        };
+        let state =
+            State { config, phase: Phase::Starting, flow: FlowState::default(), speculation: None };
         let threads = Threads {
             tid: piece.thread,
-            owner: piece.thread.filter(|_| piece.is_per_thread),
+            is_per_thread: piece.is_per_thread,
             during: piece.during.clone(),
             fixed: stream.memory,
         };
@@ -137,11 +139,13 @@ impl Stepper for Etm {
     }
 
     #[inline(always)]
+    fn is_outcomes(scanner: &Scanner, byte: u8) -> bool {
+        byte >= parser::FIRST_ATOM_HEADER && scanner.is_synced()
+    }
+
+    #[inline]
     fn token(scanner: &mut Scanner, bytes: &[u8]) -> Option<Token> {
         let header = *bytes.first().filter(|_| scanner.is_synced())?;
-        if header >= parser::FIRST_ATOM_HEADER {
-            return Some(Token { kind: 1, value: header.into(), length: 1 });
-        }
         let (packet, length) = scanner.next(Input { bytes, is_last: false })?;
         let (kind, value) = match packet {
             Packet::Address { address, context: None } => (2, Target::from(address).0),
@@ -153,8 +157,8 @@ impl Stepper for Etm {
             }
             Packet::CycleCount { .. } => (7, 0),
             Packet::Sync => (8, 0),
-            Packet::Damaged => return None,
-            _ if length == 1 => (1, header.into()),
+            Packet::Damaged | Packet::Unsynced => return None,
+            _ if length == 1 => return Some(Token::of_header(header)),
             _ => return None,
         };
         (length <= parser::SYNC.len()).then_some(Token { kind, value, length })
@@ -169,6 +173,10 @@ impl Stepper for Etm {
         Some(bytes.len() - rest.len())
     }
 
+    fn heap_bytes(state: &State) -> usize {
+        state.speculation.as_deref().map_or(0, Speculation::heap_bytes)
+    }
+
     fn step(
         scanner: &mut Scanner,
         state: &mut State,
@@ -180,7 +188,13 @@ impl Stepper for Etm {
         let bytes = &input.bytes[..length];
         match (packet, state.phase) {
             (Packet::Unsynced, _) => {
-                walker.skip(bytes, &PADDING);
+                let is_first = state.phase == Phase::Starting;
+                walker.skip(
+                    bytes,
+                    &PADDING,
+                    if is_first { Cause::BeforeSync } else { Cause::Damaged },
+                );
+                state.await_sync(if is_first { Phase::Starting } else { Phase::AwaitingSync });
                 return Some(length);
             }
             (Packet::Damaged | Packet::Cut, _) => {
@@ -200,7 +214,9 @@ impl Stepper for Etm {
                 walker.lose(Cause::Overflow);
                 state.await_sync(Phase::AwaitingSync);
             }
-            (Packet::Sync, Phase::AwaitingSync) => state.phase = Phase::AwaitingInfo,
+            (Packet::Sync, Phase::Starting | Phase::AwaitingSync) => {
+                state.phase = Phase::AwaitingInfo
+            }
             (Packet::TraceInfo { uncommitted }, Phase::AwaitingInfo) => {
                 let depth = state.config.max_depth;
                 state.speculation =

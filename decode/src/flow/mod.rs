@@ -13,8 +13,10 @@ mod miss;
 mod parallel;
 mod returns;
 mod seam;
+mod slots;
 mod tally;
 mod transitions;
+mod trial;
 mod walker;
 mod windows;
 
@@ -40,11 +42,31 @@ pub(crate) struct Input<'a> {
 /// All that a packet means to the flow, however it was compressed.
 #[derive(Clone, Copy)]
 pub(crate) struct Token {
-    /// Tells the meanings of `value` apart; from 1 to 15.
-    pub kind: u8,
+    /// Tells the meanings of `value` apart; from 2 to 15, or 1 for a header alone.
+    pub kind: u32,
     pub value: u64,
     /// The packet's length, up to 16.
     pub length: usize,
+}
+
+impl Token {
+    /// A packet that is nothing but its header.
+    pub fn of_header(header: u8) -> Self {
+        Self { kind: 1, value: header.into(), length: 1 }
+    }
+
+    /// The next packet's token. If the packet may change the scanner, `scanned` gets the result.
+    #[inline(always)]
+    fn next<P: Stepper>(
+        scanner: &P::Scanner,
+        bytes: &[u8],
+        scanned: &mut Option<P::Scanner>,
+    ) -> Option<Self> {
+        match *bytes.first()? {
+            header if P::is_outcomes(scanner, header) => Some(Self::of_header(header)),
+            _ => P::token(scanned.insert(scanner.clone()), bytes),
+        }
+    }
 }
 
 /// The rules of one trace protocol.
@@ -65,7 +87,10 @@ pub(crate) trait Stepper: 'static {
     /// The first place in `bytes` where such a decoder can join in.
     fn find_sync(bytes: &[u8]) -> Option<usize>;
 
-    /// Scans the next packet, if it is of a kind worth caching. Otherwise `scanner` is spoilt.
+    /// Whether `byte` is a whole packet of branch outcomes, which leaves the scanner as it is.
+    fn is_outcomes(scanner: &Self::Scanner, byte: u8) -> bool;
+
+    /// Scans any other packet, if it is of a kind worth caching. Otherwise `scanner` is spoilt.
     fn token(scanner: &mut Self::Scanner, bytes: &[u8]) -> Option<Token>;
 
     /// If the next packet only tells time, applies it and gives its length.
@@ -82,6 +107,11 @@ pub(crate) trait Stepper: 'static {
         input: Input<'_>,
         walker: &mut Walker<'_, '_, impl Sink>,
     ) -> Option<usize>;
+
+    /// The memory that a state holds beyond its own size, which counts against the cache's limit.
+    fn heap_bytes(_state: &Self::State) -> usize {
+        0
+    }
 
     /// Reports what is known to have run when the trace ends.
     fn finish(_state: &mut Self::State, _walker: &mut Walker<'_, '_, impl Sink>) {}

@@ -80,6 +80,8 @@ pub struct Image {
     isa: Option<Isa>,
     /// Whether this is surely the code that ran, so that trace which contradicts it is damaged.
     pub(crate) trusted: bool,
+    /// Where an exec starts, if this is a static program or a dynamic linker.
+    pub(crate) start: Option<FileOffset>,
 }
 
 /// A part of a file that holds code.
@@ -211,7 +213,16 @@ impl<'r> Images<'r> {
                 };
                 let (bytes, segments) = (bytes.clone(), parts.iter().map(segment).collect());
                 let (build_id, base) = (binary.build_id, ElfAddress(0));
-                Ok(Image { path, build_id, bytes, base, segments, isa: None, trusted: false })
+                Ok(Image {
+                    path,
+                    build_id,
+                    bytes,
+                    base,
+                    segments,
+                    isa: None,
+                    trusted: false,
+                    start: None,
+                })
             }
         }
     }

@@ -1,5 +1,8 @@
 //! Moves through the code as packets dictate.
 
+mod pause;
+mod status;
+
 use super::stepper::Side;
 use super::walk::{Goal, Place, Stop, Walk};
 use super::{Bits, Packet};
@@ -7,6 +10,9 @@ use crate::flow::{Block, Sink, Site, Walker, Watched};
 use crate::isa::{Exit, Isa};
 use crate::space::View;
 use crate::{BinaryId, BranchKind, Cause, RunAddress};
+
+/// The length of the jump in a PLT stub, which stands for a call.
+const JUMP_THROUGH_GOT: u8 = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Position {
@@ -31,13 +37,13 @@ enum Fup {
     Restating { seen: bool },
 }
 
-/// A stretch of code that could not be read, and may have used the return stack.
+/// A stretch of code that could not be read or was not traced, and may have used the return stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Detour {
     /// Where an interrupt or system call will come back to.
     comes_back_to: Option<RunAddress>,
-    /// Any outcome that went by unexplained may have been a compressed return.
-    dropped_outcomes: bool,
+    /// It was called, so it may call back; or outcomes went by, which may have been returns.
+    may_be_unbalanced: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -147,7 +153,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
     fn lose(&mut self, cause: Cause) {
         self.walker.lose(cause);
         self.flow.position = Position::Unknown;
-        self.flow.detour.get_or_insert(Detour { comes_back_to: None, dropped_outcomes: false });
+        self.flow.detour.get_or_insert(Detour { comes_back_to: None, may_be_unbalanced: false });
     }
 
     fn mismatch(&mut self, binary: BinaryId) {
@@ -186,7 +192,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
                         .flow
                         .detour
                         .iter_mut()
-                        .for_each(|detour| detour.dropped_outcomes = true);
+                        .for_each(|detour| detour.may_be_unbalanced = true);
                 }
                 Position::Leaving(site, _) => self.mismatch(site.location.binary),
                 Position::At(_) | Position::Off => self.out_of_place(),
@@ -240,7 +246,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
 
     #[inline]
     fn tip(&mut self, target: Option<RunAddress>) {
-        let (mut site, mut bits, mut comes_back_to) = (None, Bits::NONE, None);
+        let (mut site, mut bits, mut comes_back_to, mut is_stub) = (None, Bits::NONE, None, false);
         self.flow.fup = Fup::Event;
         match self.flow.position {
             _ if std::mem::take(&mut self.flow.interrupted) => {
@@ -254,6 +260,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
                 Stop::Before(start, block) => {
                     site = Some(self.take_indirect(start, &block));
                     comes_back_to = Some(start.plus(block.length));
+                    is_stub = block.last_length >= JUMP_THROUGH_GOT;
                 }
                 Stop::Lost(cause) => self.lose(cause),
                 Stop::Reached(_) => unreachable!("the walk had no address to reach"),
@@ -266,12 +273,14 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
             _ if self.derailed => {}
             Some(target) => {
                 self.land(site, target);
-                if site.is_some_and(|site| site.kind == BranchKind::Exception)
-                    && !self.is_readable(target)
-                {
+                let kind = site.map(|site| site.kind);
+                let is_exception = kind == Some(BranchKind::Exception);
+                let is_call = !is_exception && (is_stub || kind == Some(BranchKind::IndirectCall));
+                if (is_exception || is_call) && !self.is_readable(target) {
+                    let comes_back_to = comes_back_to.filter(|_| is_exception);
                     self.flow
                         .detour
-                        .get_or_insert(Detour { comes_back_to, dropped_outcomes: false });
+                        .get_or_insert(Detour { comes_back_to, may_be_unbalanced: is_call });
                 }
                 self.outcomes(bits);
             }
@@ -303,7 +312,7 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
         }
         match self.walker.pop_return() {
             Some(top) if top == target.0 => {}
-            Some(top) if !detour.dropped_outcomes => self.walker.push_return(top),
+            Some(top) if !detour.may_be_unbalanced => self.walker.push_return(top),
             _ => self.walker.forget_returns(),
         }
     }
@@ -320,189 +329,6 @@ impl<S: Sink> Follower<'_, '_, '_, '_, S> {
         } else if afresh || view == View::KERNEL || view == View::GUEST {
             let exact = matches!(self.flow.fup, Fup::Restating { .. });
             self.side.get().enter_thread(exact, self.walker);
-        }
-    }
-
-    /// Erratum BDM70 and APL12 give an address while tracing is off, so one may be known already.
-    fn enable(&mut self, address: Option<RunAddress>) {
-        self.flow.settle(self.walker);
-        (self.flow.fup, self.flow.interrupted) = (Fup::Event, false);
-        self.resume(address);
-    }
-
-    fn resume(&mut self, address: Option<RunAddress>) {
-        match address {
-            Some(address) => {
-                self.choose_view(address, true);
-                self.land(None, address);
-            }
-            None => self.flow.position = Position::Unknown,
-        }
-    }
-
-    fn disable(&mut self, target: Option<RunAddress>) {
-        self.flow.fup = Fup::Event;
-        match self.flow.position {
-            _ if std::mem::take(&mut self.flow.interrupted) => {
-                let stopped_at = self.flow.settle(self.walker);
-                // Erratum SKD022: a VM entry that stops tracing is reported as if it had not run.
-                if let Some(start) = stopped_at
-                    && let Ok(entry) = self.walker.block(start, self.flow.walk().isa)
-                    && (entry.exit, entry.instructions) == (Exit::VmEntry, 1)
-                {
-                    self.walker.fall_through(start, &entry);
-                }
-            }
-            Position::At(place) => match target {
-                Some(target) => self.leave_for(place, target),
-                None => self.leave_for_unknown(place),
-            },
-            Position::Leaving(site, _) => self.mismatch(site.location.binary),
-            Position::Unknown | Position::Off => {}
-        }
-        self.flow.position = Position::Off;
-    }
-
-    /// Execution left an address filter's range, for `target`.
-    fn leave_for(&mut self, place: Place, target: RunAddress) {
-        match self.flow.walk().to(Goal::Address(target), place, self.walker) {
-            Stop::Reached(place) => {
-                self.flow.position = Position::At(place);
-                self.flow.settle(self.walker);
-            }
-            Stop::Before(start, block) => match block.direct_target() {
-                Some((_, distance)) if start.plus(distance) == target => {
-                    _ = self.walker.take_direct(start, &block)
-                }
-                Some(_) if start.plus(block.length) == target => {
-                    _ = self.walker.fall_through(start, &block)
-                }
-                Some(_) => self.mismatch(block.start.binary),
-                None => {
-                    let site = self.take_indirect(start, &block);
-                    self.walker.arrive(site, target);
-                }
-            },
-            Stop::Lost(cause) => self.lose(cause),
-        }
-    }
-
-    /// Tracing stopped at the next branch that needs trace or at a move to CR3; or, by erratum
-    /// SKL014, at a direct branch out of the address filters.
-    fn leave_for_unknown(&mut self, place: Place) {
-        let recording = self.walker.recording();
-        let ends_tracing = |block: &Block| match block.direct_target() {
-            Some((_, distance)) => recording.is_filtered_out(block.start.plus(distance)),
-            None => block.exit == Exit::Waypoint,
-        };
-        let walk = self.flow.walk();
-        match walk.to(Goal::Block { accepts: &ends_tracing }, place, self.walker) {
-            Stop::Before(start, block) => match block.exit {
-                Exit::Direct { conditional: true, .. } => {
-                    _ = self.walker.fall_through(start, &block)
-                }
-                Exit::Indirect { .. } => _ = self.take_indirect(start, &block),
-                _ => _ = walk.pass(start, &block, self.walker),
-            },
-            Stop::Lost(cause) => self.lose(cause),
-            Stop::Reached(_) => unreachable!("the walk had no address to reach"),
-        }
-    }
-
-    fn fup(&mut self, address: Option<RunAddress>) {
-        let role = self.flow.fup;
-        let is_restating = matches!(role, Fup::Restating { .. });
-        let after_overflow =
-            self.flow.position == Position::Unknown && self.walker.gap() == Some(Cause::Overflow);
-        self.flow.fup = if is_restating { Fup::Restating { seen: true } } else { Fup::Event };
-        match (self.flow.position, address) {
-            (Position::Off, _) if !is_restating => return,
-            (Position::At(place), Some(address)) => {
-                self.reach(place, address, role == Fup::Ptwrite)
-            }
-            (Position::Leaving(site, _), _) => self.mismatch(site.location.binary),
-            _ => {}
-        }
-        if !matches!(self.flow.position, Position::At(_)) && !self.derailed {
-            self.resume(address);
-        }
-        self.flow.interrupted = role == Fup::Event && !after_overflow;
-        if self.flow.bits != self.flow.next_bits && !self.flow.interrupted && !is_restating {
-            self.flow.settle(self.walker);
-            self.flow.bits = self.flow.next_bits;
-        }
-    }
-
-    /// Moves up to `address`, which must lie on a path that needs no trace.
-    fn reach(&mut self, place: Place, address: RunAddress, has_run: bool) {
-        if let Stop::Before(_, block) = self.look_for(place, address) {
-            return self.mismatch(block.start.binary);
-        }
-        match self.flow.walk().to(Goal::Address(address), place, self.walker) {
-            Stop::Reached(place) => {
-                self.flow.position =
-                    Position::At(Place { known: place.known + u16::from(has_run), ..place });
-            }
-            Stop::Lost(cause) => self.lose(cause),
-            Stop::Before(..) => unreachable!("the dry walk got further"),
-        }
-    }
-
-    fn look_for(&mut self, place: Place, address: RunAddress) -> Stop {
-        Walk { is_dry: true, ..self.flow.walk() }.to(Goal::Address(address), place, self.walker)
-    }
-
-    /// Whether execution could get from `start` to `address` without any trace.
-    pub fn leads_to(&mut self, start: RunAddress, address: RunAddress) -> bool {
-        matches!(self.look_for(start.into(), address), Stop::Reached(_))
-    }
-
-    /// No return is compressed across a PSB, which makes it a safe place to split.
-    fn end_restatement(&mut self) {
-        let Fup::Restating { seen } = self.flow.fup else { return };
-        self.forget_returns();
-        if !seen || self.flow.bits != self.flow.next_bits {
-            self.flow.settle(self.walker);
-        }
-        match self.flow.position {
-            Position::At(place) if seen => self.choose_view(place.start, true),
-            _ if seen => {}
-            _ => self.flow.position = Position::Off,
-        }
-        (self.flow.fup, self.flow.bits) = (Fup::Event, self.flow.next_bits);
-        (self.flow.detour, self.flow.interrupted) = (None, false);
-    }
-
-    /// A PIP belongs to the next move to CR3, unless a far transfer comes first.
-    fn switch_page_table(&mut self, guest: bool, is_restating: bool) {
-        self.flow.in_guest = guest;
-        let Position::At(place) = self.flow.position else { return };
-        let goal = Goal::Block { accepts: &|block| block.exit == Exit::Waypoint };
-        let walk = self.flow.walk();
-        let at_move = |stop: Stop| match stop {
-            Stop::Before(start, block) if block.exit == Exit::Waypoint => Some((start, block)),
-            _ => None,
-        };
-        if !is_restating
-            && !self.flow.interrupted
-            && at_move(Walk { is_dry: true, ..walk }.to(goal, place, self.walker)).is_some()
-            && let Some((start, block)) = at_move(walk.to(goal, place, self.walker))
-        {
-            self.flow.position = Position::At(self.walker.fall_through(start, &block).into());
-        }
-    }
-
-    /// Tracing goes on at the next address, whichever packet gives it: errata SKD010, APL11 and
-    /// APL12 rule out any stricter reading. Calls and returns were lost with the trace.
-    fn overflow(&mut self) {
-        self.flow.settle(self.walker);
-        self.walker.lose(Cause::Overflow);
-        self.forget_returns();
-        (self.flow.position, self.flow.fup, self.flow.detour) =
-            (Position::Unknown, Fup::Event, None);
-        (self.flow.interrupted, self.flow.in_transaction) = (false, false);
-        if !self.flow.has_fixed_view {
-            self.walker.enter([View::KERNEL]);
         }
     }
 }

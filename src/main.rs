@@ -1,10 +1,14 @@
 //! The `etmtrace` command.
 
 mod account;
+#[cfg(target_os = "linux")]
+mod check_machine;
 mod decode;
 mod dump;
 mod input;
 mod output;
+#[cfg(target_os = "linux")]
+mod record;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -21,12 +25,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(target_os = "linux")]
+    Record(record::Args),
     Decode(decode::Args),
     Dump(dump::Args),
+    /// Say what this machine can record, and what is missing
+    #[cfg(target_os = "linux")]
+    Check,
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        #[cfg(target_os = "linux")]
+        Command::Record(args) => match record::run(&args) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
+        #[cfg(target_os = "linux")]
+        Command::Check => check_machine::run(),
         Command::Decode(args) => decode::run(&args),
         Command::Dump(args) => dump::run(&args),
     };

@@ -67,7 +67,7 @@ impl<'a> Outputs<'a> {
 }
 
 /// `/dev/stdout` may lead to a regular file, which the shell has opened and we must not replace.
-fn is_stdout(path: &Path) -> bool {
+pub fn is_stdout(path: &Path) -> bool {
     ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].iter().any(|name| path == Path::new(name))
 }
 

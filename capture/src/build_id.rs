@@ -1,5 +1,7 @@
 use std::fmt;
 
+use object::Object;
+
 /// A GNU build id as recordings keep it: the first 20 bytes, padded with zeros.
 ///
 /// simpleperf and older perf do not store the length, so ids are only comparable in this form.
@@ -13,6 +15,11 @@ impl BuildId {
         let length = bytes.len().min(padded.len());
         padded[..length].copy_from_slice(&bytes[..length]);
         (padded != [0; 20]).then_some(Self(padded))
+    }
+
+    /// The build id of an ELF file, if it is one and has one.
+    pub fn of_elf(bytes: &[u8]) -> Option<Self> {
+        Self::new(object::File::parse(bytes).ok()?.build_id().ok()??)
     }
 
     /// All 20 bytes.

@@ -1,4 +1,5 @@
-//! Reads and writes the perf.data container, in perf's and simpleperf's dialects.
+//! Reads and writes the perf.data container, in perf's and simpleperf's dialects. On Linux,
+//! the `recorder` module also makes recordings.
 //!
 //! ```no_run
 //! use etmtrace_capture::{FileBytes, perf_data::PerfData};
@@ -13,6 +14,8 @@
 mod build_id;
 mod file_bytes;
 pub mod perf_data;
+#[cfg(target_os = "linux")]
+pub mod recorder;
 
 pub use build_id::BuildId;
 pub use file_bytes::FileBytes;

@@ -33,10 +33,24 @@ pub mod sample_field {
 /// Bits of [`Attr::flags`], named as the bit fields of `perf_event_attr`.
 #[allow(missing_docs)]
 pub mod attr_flag {
+    pub const DISABLED: u64 = 1 << 0;
+    pub const INHERIT: u64 = 1 << 1;
     pub const EXCLUDE_USER: u64 = 1 << 4;
     pub const EXCLUDE_KERNEL: u64 = 1 << 5;
+    pub const EXCLUDE_HV: u64 = 1 << 6;
+    pub const MMAP: u64 = 1 << 8;
+    pub const COMM: u64 = 1 << 9;
+    pub const ENABLE_ON_EXEC: u64 = 1 << 12;
+    pub const TASK: u64 = 1 << 13;
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
+    pub const EXCLUDE_GUEST: u64 = 1 << 20;
+    pub const EXCLUDE_CALLCHAIN_KERNEL: u64 = 1 << 21;
+    pub const EXCLUDE_CALLCHAIN_USER: u64 = 1 << 22;
+    pub const MMAP2: u64 = 1 << 23;
+    pub const COMM_EXEC: u64 = 1 << 24;
+    pub const USE_CLOCKID: u64 = 1 << 25;
     pub const CONTEXT_SWITCH: u64 = 1 << 26;
+    pub const BUILD_ID: u64 = 1 << 34;
 }
 
 /// One event's `perf_event_attr`, with the ids that tie records to it.
@@ -46,6 +60,8 @@ pub struct Attr {
     pub pmu: u32,
     /// The PMU's settings.
     pub config: u64,
+    /// More of them.
+    pub config2: u64,
     /// The sampling period, or frequency.
     pub period: u64,
     /// Which [`sample_field`]s its records hold.
@@ -60,12 +76,18 @@ pub struct Attr {
     pub sample_regs_user: u64,
     /// The interrupted registers in each sample.
     pub sample_regs_intr: u64,
+    /// Its clock, with [`attr_flag::USE_CLOCKID`].
+    pub clock: u32,
+    /// How many bytes of trace wake the recorder.
+    pub aux_watermark: u32,
+    /// Bit 0: start paused. Bits 1 and 2: pause or resume the group's trace on overflow.
+    pub aux_action: u32,
     /// The ids of its descriptors.
     pub ids: Vec<u64>,
 }
 
 impl Attr {
-    pub(super) const SIZE: usize = 128;
+    pub(crate) const SIZE: usize = 128;
 
     /// Attributes grew over the years; fields that an old file lacks are zero.
     pub(super) fn parse(attr: &[u8], ids: &[u8]) -> Option<Self> {
@@ -73,6 +95,7 @@ impl Attr {
         Some(Self {
             pmu: Fields(attr).u32()?,
             config: word(8)?,
+            config2: word(64).unwrap_or(0),
             period: word(16)?,
             sample_type: word(24)?,
             read_format: word(32)?,
@@ -80,15 +103,19 @@ impl Attr {
             branch_sample_type: word(72).unwrap_or(0),
             sample_regs_user: word(80).unwrap_or(0),
             sample_regs_intr: word(96).unwrap_or(0),
+            clock: (word(88).unwrap_or(0) >> 32) as u32,
+            aux_watermark: word(104).unwrap_or(0) as u32,
+            aux_action: (word(112).unwrap_or(0) >> 32) as u32,
             ids: ids.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect(),
         })
     }
 
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         out.u32(self.pmu).u32(Self::SIZE as u32);
         out.words(&[self.config, self.period, self.sample_type, self.read_format, self.flags]);
-        out.words(&[0, 0, 0, self.branch_sample_type, self.sample_regs_user, 0]);
-        out.words(&[self.sample_regs_intr, 0, 0, 0]);
+        out.words(&[0, 0, self.config2, self.branch_sample_type, self.sample_regs_user]);
+        out.u32(0).u32(self.clock).u64(self.sample_regs_intr);
+        out.u64(self.aux_watermark.into()).u32(0).u32(self.aux_action).u64(0);
     }
 
     /// The fields in the trailer of records that are not samples.

@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
-use super::RawRecord;
 use super::fields::{Fields, Put};
 use super::reader::split_record;
+use super::{Attr, RawRecord};
 use crate::BuildId;
 
 pub(super) const BUILD_IDS: u64 = 2;
 pub(super) const ARCH: u64 = 6;
 pub(super) const CPU_ID: u64 = 9;
 pub(super) const COMMAND_LINE: u64 = 11;
+const EVENT_NAMES: u64 = 12;
+const PMUS: u64 = 16;
 pub(super) const AUXTRACE_INDEX: u64 = 18;
 const SIMPLEPERF_INITIAL_RECORDS: u64 = 134;
 
@@ -36,6 +38,10 @@ pub struct Features {
     pub cpu_id: Vec<u8>,
     /// The recorder's command line.
     pub command_line: Vec<Vec<u8>>,
+    /// What perf calls each event. Only written.
+    pub(crate) event_names: Vec<String>,
+    /// The type number and name of each PMU in use. Only written.
+    pub(crate) pmus: Vec<(u32, String)>,
     /// Where simpleperf keeps the records of what ran before recording began.
     pub(super) initial_records: Range<usize>,
 }
@@ -73,7 +79,7 @@ impl Features {
     }
 
     /// The sections that have content, in order of their numbers.
-    pub(super) fn encode(&self) -> Vec<(u64, Vec<u8>)> {
+    pub(super) fn encode(&self, attrs: &[Attr]) -> Vec<(u64, Vec<u8>)> {
         const MISC_USER: u16 = 2;
         let mut build_ids = Vec::new();
         for BuildIdEntry { path, id } in &self.build_ids {
@@ -93,6 +99,23 @@ impl Features {
             words.u32(self.command_line.len() as u32);
             self.command_line.iter().fold(&mut words, |out, word| out.counted_text(word));
             sections.push((COMMAND_LINE, words));
+        }
+        if !self.event_names.is_empty() {
+            let mut events = Vec::new();
+            events.u32(attrs.len() as u32).u32(Attr::SIZE as u32);
+            for (attr, name) in attrs.iter().zip(&self.event_names) {
+                attr.encode(&mut events);
+                events.u32(attr.ids.len() as u32).counted_text(name.as_bytes()).words(&attr.ids);
+            }
+            sections.push((EVENT_NAMES, events));
+        }
+        if !self.pmus.is_empty() {
+            let mut pmus = Vec::new();
+            pmus.u32(self.pmus.len() as u32);
+            for (number, name) in &self.pmus {
+                pmus.u32(*number).counted_text(name.as_bytes());
+            }
+            sections.push((PMUS, pmus));
         }
         sections.retain(|(_, section)| !section.is_empty());
         sections

@@ -38,6 +38,10 @@ kinds! {
 }
 
 impl RecordKind {
+    pub(super) fn header(self, misc: u16, size: u16) -> [u8; 8] {
+        (u64::from(self.0) | u64::from(misc) << 32 | u64::from(size) << 48).to_le_bytes()
+    }
+
     /// Kernel records other than samples end in a [`SampleId`](super::SampleId).
     pub(super) fn has_sample_id(self) -> bool {
         self.0 < Self::ATTR.0 && self != Self::SAMPLE

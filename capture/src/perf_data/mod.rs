@@ -16,6 +16,8 @@ pub use cs_etm::{CsEtmCpu, CsEtmInfo, EtmRegisters, HardwareId};
 pub use features::{BuildIdEntry, Features};
 pub use intel_pt::IntelPtInfo;
 pub use kind::RecordKind;
+#[cfg(target_os = "linux")]
+pub(crate) use reader::split_record;
 pub use reader::{PerfData, RawRecord, Records};
 pub use record::{Aux, Auxtrace, Mmap, Record, Task, TimeConversion, aux_flag};
 pub use sample::{Sample, SampleId};
@@ -48,3 +50,6 @@ pub enum Error {
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 const FILE_HEADER_SIZE: u64 = 104;
 const PIPE_HEADER_SIZE: u64 = 16;
+/// Follows the vDSO and its length, just before the data. perf never looks there, and a recording
+/// that is cut short keeps it.
+const VDSO_MARK: &[u8; 8] = b"ETMTVDSO";

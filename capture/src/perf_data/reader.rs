@@ -3,7 +3,7 @@ use std::ops::Range;
 
 use super::fields::Fields;
 use super::{Attr, Error, Features, Record, RecordKind, SampleId, sample_field};
-use super::{FILE_HEADER_SIZE, MAGIC, PIPE_HEADER_SIZE};
+use super::{FILE_HEADER_SIZE, MAGIC, PIPE_HEADER_SIZE, VDSO_MARK};
 use crate::FileBytes;
 
 const RECORD_HEADER_SIZE: usize = 8;
@@ -19,6 +19,7 @@ pub struct PerfData {
     attr_of_id: HashMap<u64, usize>,
     features: Features,
     unfinished: bool,
+    vdso: Option<Range<usize>>,
 }
 
 /// A record whose header has been read.
@@ -44,7 +45,7 @@ impl RawRecord<'_> {
 }
 
 /// Reads the record at `offset`, unless it is cut off or its size is impossible.
-pub(super) fn split_record(bytes: &[u8], offset: usize) -> Option<RawRecord<'_>> {
+pub(crate) fn split_record(bytes: &[u8], offset: usize) -> Option<RawRecord<'_>> {
     let mut f = Fields(bytes.get(offset..)?);
     let (kind, misc, size) = (RecordKind(f.u32()?), f.u16()?, u64::from(f.u16()?));
     let size = if kind.has_wide_size() { size | u64::from(misc) << 16 } else { size };
@@ -63,6 +64,11 @@ fn section(f: &mut Fields<'_>) -> Option<Range<usize>> {
     Some(offset..offset.saturating_add(size))
 }
 
+fn vdso_at_end(preamble: &[u8]) -> Option<Range<usize>> {
+    let (before, &length) = preamble.strip_suffix(VDSO_MARK)?.split_last_chunk()?;
+    Some(before.len().checked_sub(usize::try_from(u64::from_le_bytes(length)).ok()?)?..before.len())
+}
+
 impl PerfData {
     /// Reads the header, the events and the feature sections.
     pub fn parse(bytes: FileBytes) -> Result<Self, Error> {
@@ -79,6 +85,7 @@ impl PerfData {
             attr_of_id: HashMap::new(),
             features: Features::default(),
             unfinished: false,
+            vdso: None,
         };
         match f.u64() {
             Some(PIPE_HEADER_SIZE) => file.read_pipe_header(),
@@ -105,6 +112,7 @@ impl PerfData {
             id_budget = id_budget.checked_sub(ids.len())?;
             self.attrs.push(Attr::parse(attr, ids)?);
         }
+        self.vdso = bytes.get(..data.start).and_then(vdso_at_end);
         // A recorder that was killed never wrote the size of its data, nor the features.
         if data.is_empty() || data.end > bytes.len() {
             self.data = data.start.min(bytes.len())..bytes.len();
@@ -153,6 +161,11 @@ impl PerfData {
     /// The feature sections.
     pub fn features(&self) -> &Features {
         &self.features
+    }
+
+    /// The recording machine's vDSO, which `etmtrace record` saves.
+    pub fn vdso(&self) -> Option<&[u8]> {
+        self.bytes.get(self.vdso.clone()?)
     }
 
     /// Whether the file is shorter than its header says, or the recorder never closed it.

@@ -1,5 +1,7 @@
 //! The records that decoding needs, with their layouts for reading and writing side by side.
 
+use std::io;
+
 use super::fields::{Fields, Put};
 use super::{Attr, HardwareId, RawRecord, RecordKind, Sample, SampleId};
 use crate::BuildId;
@@ -147,7 +149,7 @@ impl TimeConversion {
 }
 
 impl<'a> Record<'a> {
-    pub(super) fn parse(raw: &RawRecord<'a>, attr: &Attr) -> Option<(Self, SampleId)> {
+    pub(crate) fn parse(raw: &RawRecord<'a>, attr: &Attr) -> Option<(Self, SampleId)> {
         if raw.kind == RecordKind::SAMPLE {
             return Sample::parse(raw.body, raw.misc & MISC_CPU_MODE == MISC_KERNEL, attr)
                 .map(|(sample, id)| (Self::Sample(sample), id));
@@ -193,13 +195,20 @@ impl<'a> Record<'a> {
         Some((record, id))
     }
 
+    /// Appends the record's header and body. Trace data, which follows them, is left out.
+    pub(crate) fn encode(&self, id: &SampleId, attr: &Attr, out: &mut Vec<u8>) -> io::Result<()> {
+        let start = out.len();
+        let (kind, misc) = self.encode_body(id, attr, out.u64(0));
+        let Ok(size) = u16::try_from(out.len() - start) else {
+            out.truncate(start);
+            return Err(io::Error::other(format!("a {kind} record is longer than 64 KiB")));
+        };
+        out[start..start + 8].copy_from_slice(&kind.header(misc, size));
+        Ok(())
+    }
+
     /// Appends the record's body, and returns the type and `misc` field for its header.
-    pub(super) fn encode(
-        &self,
-        id: &SampleId,
-        attr: &Attr,
-        out: &mut Vec<u8>,
-    ) -> (RecordKind, u16) {
+    fn encode_body(&self, id: &SampleId, attr: &Attr, out: &mut Vec<u8>) -> (RecordKind, u16) {
         let variant = |set: bool| if set { MISC_VARIANT } else { 0 };
         let time = id.time.unwrap_or(0);
         let (kind, misc, out) = match *self {

@@ -23,6 +23,8 @@ pub struct Sample<'a> {
     pub ip: Option<u64>,
     /// Whether the kernel was running.
     pub in_kernel: bool,
+    /// The call chain: a word for each frame, innermost first, among `PERF_CONTEXT_*` markers.
+    pub call_chain: &'a [u8],
     /// The branch stack: three words for each branch, newest first.
     pub branch_stack: &'a [u8],
     /// The last stretch of hardware trace, with `perf record --aux-sample`.
@@ -134,9 +136,8 @@ impl<'a> Sample<'a> {
         if layout.has(READ) {
             layout.skip_counters(attr.read_format)?;
         }
-        if let Some(depth) = layout.word(CALLCHAIN)? {
-            layout.fields.words(depth)?;
-        }
+        let depth = layout.word(CALLCHAIN)?.unwrap_or(0);
+        let call_chain = layout.fields.words(depth)?;
         if layout.has(RAW) {
             let size = layout.fields.u32()?;
             layout.fields.bytes(size.into())?;
@@ -152,7 +153,15 @@ impl<'a> Sample<'a> {
         layout.skip_registers(REGS_INTR, attr.sample_regs_intr)?;
         layout.skip(PHYS_ADDR | CGROUP | DATA_PAGE_SIZE | CODE_PAGE_SIZE)?;
         let aux_size = layout.word(AUX)?.unwrap_or(0);
-        Some((Self { ip, in_kernel, branch_stack, aux: layout.fields.bytes(aux_size)? }, id))
+        let aux = layout.fields.bytes(aux_size)?;
+        Some((Self { ip, in_kernel, call_chain, branch_stack, aux }, id))
+    }
+
+    /// The addresses in the call chain, innermost first.
+    pub fn frames(&self) -> impl Iterator<Item = u64> + 'a {
+        const FIRST_MARKER: u64 = -4095_i64 as u64;
+        let words = self.call_chain.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        words.filter(|&word| word < FIRST_MARKER)
     }
 
     /// The source and target of each branch in the stack, newest first.
@@ -168,6 +177,9 @@ impl<'a> Sample<'a> {
             out.u64(self.ip.unwrap_or(0));
         }
         id.encode(attr.sample_type, attr, out);
+        if attr.sample_type & CALLCHAIN != 0 {
+            out.u64(self.call_chain.len() as u64 / 8).bytes(self.call_chain);
+        }
         if attr.sample_type & BRANCH_STACK != 0 {
             out.u64(self.branches().count() as u64).bytes(self.branch_stack);
         }

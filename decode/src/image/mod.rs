@@ -37,6 +37,8 @@ pub(crate) enum Origin {
     Elf,
     /// The kernel or one of its modules.
     Kernel,
+    /// An ELF file that came with the recording.
+    Embedded(FileBytes),
     /// Memory with no file behind it.
     Anonymous,
     /// A file that came with the trace and its parts that were in memory, or why it is unreadable.
@@ -146,6 +148,10 @@ impl<'r> Images<'r> {
         let path = binary.path.clone();
         match &binary.origin {
             Origin::Elf => self.find_elf(binary),
+            Origin::Embedded(bytes) => {
+                elf::image(&path, bytes.clone(), binary.build_id, self.recording.protocol())
+                    .map_err(|reason| Missing::Rejected { path, reason })
+            }
             Origin::Kernel => Err(Missing::Kernel),
             Origin::Anonymous => Err(Missing::Anonymous),
             Origin::Dump(Err(reason)) => Err(Missing::Rejected { path, reason: reason.clone() }),

@@ -15,6 +15,8 @@ use crate::image::Origin;
 use crate::space::{Mapping, Moment, SpacesBuilder};
 use crate::{Binary, BinaryId, Cause, Losses};
 
+const VDSO: &[u8] = b"[vdso]";
+
 /// Trace bytes in the file: an AUXTRACE record, or the trace within a sample.
 pub(super) struct Buffer {
     pub span: Range<usize>,
@@ -96,6 +98,7 @@ pub(super) struct SideBand<'a> {
     /// The path, the build id, and whether the kernel mapped it.
     binaries: IndexSet<(&'a [u8], Option<BuildId>, bool)>,
     build_ids: HashMap<&'a [u8], BuildId>,
+    vdso: Option<&'a [u8]>,
     command: CommandSearch<'a>,
     losses: Losses,
     times: Vec<u64>,
@@ -108,6 +111,7 @@ impl<'a> SideBand<'a> {
             spaces: SpacesBuilder::new(),
             binaries: IndexSet::new(),
             build_ids: features.build_ids.iter().map(|entry| (&entry.path[..], entry.id)).collect(),
+            vdso: file.vdso(),
             command: CommandSearch {
                 command_line: &features.command_line,
                 ..CommandSearch::default()
@@ -221,7 +225,12 @@ impl<'a> SideBand<'a> {
         // perf appends the name of a reference symbol to the kernel's.
         const KERNEL: &[u8] = b"[kernel.kallsyms]";
         let path = if mmap.path.starts_with(KERNEL) { KERNEL } else { mmap.path };
-        let build_id = mmap.build_id.or_else(|| self.build_ids.get(path).copied());
+        // A 32-bit process has another vDSO than the one that a 64-bit recorder saved.
+        let is_own_vdso = |vdso: &&[u8]| {
+            path == VDSO && vdso.starts_with(b"\x7fELF\x02") == (mmap.start >> 32 != 0)
+        };
+        let build_id = (mmap.build_id.or_else(|| self.build_ids.get(path).copied()))
+            .or_else(|| BuildId::of_elf(self.vdso.filter(is_own_vdso)?));
         let binary =
             BinaryId(self.binaries.insert_full((path, build_id, mmap.pid.is_none())).0 as u32);
         let end = mmap.start.saturating_add(mmap.length);
@@ -236,6 +245,9 @@ impl<'a> SideBand<'a> {
             .and_then(|path| self.binaries.iter().position(|binary| binary.0 == path));
         let binaries = self.binaries.into_iter().map(|(path, build_id, in_kernel)| {
             let origin = match path {
+                VDSO if self.vdso.and(build_id).is_some() => {
+                    Origin::Embedded(self.vdso.unwrap_or_default().to_vec().into())
+                }
                 _ if in_kernel => Origin::Kernel,
                 _ if is_anonymous(path) => Origin::Anonymous,
                 _ => Origin::Elf,

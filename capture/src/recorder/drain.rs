@@ -117,7 +117,7 @@ impl Recorder {
             );
         }
         if self.taps.awaits_exec() {
-            executed.into_iter().for_each(|pid| self.taps.note_exec(pid));
+            executed.into_iter().try_for_each(|pid| self.taps.note_exec(pid, is_running))?;
         }
         if pauses {
             self.taps.switch(true, is_trace)?;

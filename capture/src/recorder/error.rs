@@ -27,7 +27,7 @@ pub enum Error {
     LockLimit { ring_bytes: usize, needed_bytes: usize },
     #[error(
         "the trace unit is busy with another recording; end that one \
-         (`sudo ls -l /proc/*/fd | grep -B9 perf_event` finds it), or use --source timer"
+         (`sudo find /proc/*/fd -lname '*perf_event*'` finds it), or use --source timer"
     )]
     Busy,
     #[error(

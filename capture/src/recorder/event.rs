@@ -74,6 +74,13 @@ impl Descriptor {
             .map(drop)
     }
 
+    /// How many of its records found their ring full, or 0 if the kernel does not count them.
+    pub(super) fn lost_records(&self) -> u64 {
+        let mut value_id_and_lost = [[0; 8]; 3];
+        let _ = rustix::io::read(&self.fd, value_id_and_lost.as_flattened_mut());
+        u64::from_ne_bytes(value_id_and_lost[2])
+    }
+
     pub(super) fn id(&self) -> io::Result<u64> {
         let mut id = 0;
         // SAFETY: the kernel writes one word to `id`.

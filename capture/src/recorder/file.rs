@@ -58,6 +58,11 @@ impl<W: Write + Seek> RecordingFile<W> {
     pub fn finish(mut self, recorder: &mut Recorder) -> Result<W, Error> {
         recorder.stop()?;
         self.drain(recorder)?;
+        if let count @ 1.. = recorder.lost_at_stop.saturating_sub(recorder.totals.lost_records) {
+            let id =
+                SampleId { time: Some(recorder.latest_time), cpu: Some(0), ..SampleId::default() };
+            self.writer.write(0, &Record::Lost { count }, &id).map_err(Error::Output)?;
+        }
         for (event, attr) in recorder.attrs.iter().enumerate() {
             self.writer.set_ids(event, &attr.ids);
         }

@@ -85,6 +85,8 @@ pub struct Recorder {
     has_begun: bool,
     /// The time of the newest record so far.
     latest_time: u64,
+    /// The kernel's count of lost records, when last stopped.
+    lost_at_stop: u64,
     totals: Totals,
 }
 
@@ -103,6 +105,7 @@ impl Recorder {
             wants_snapshot: false,
             has_begun: false,
             latest_time: 0,
+            lost_at_stop: 0,
             totals: Totals::default(),
             plan,
         })
@@ -130,7 +133,7 @@ impl Recorder {
 
     /// What it has drained so far, and what was lost.
     pub fn totals(&self) -> Totals {
-        self.totals
+        Totals { lost_records: self.totals.lost_records.max(self.lost_at_stop), ..self.totals }
     }
 
     /// Whether any target was still there at the last [`wait`](Self::wait).
@@ -220,7 +223,7 @@ impl Recorder {
         if self.state == State::Running {
             self.taps.switch(false, |_| true)?;
             self.sleepers.iter_mut().for_each(|all| all.wake_all(sleepers::now(), |_| true));
-            self.state = State::Stopped;
+            (self.state, self.lost_at_stop) = (State::Stopped, self.taps.lost_records());
             self.snapshot();
         }
         Ok(())

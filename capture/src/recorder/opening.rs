@@ -106,15 +106,7 @@ impl Plan {
                     continue;
                 }
             }
-            let result = Descriptor::open(&attr, seat, leader).or_else(|error| {
-                // Kernels before 5.12 put no build ids in their records.
-                if error.raw_os_error() != Some(libc::EINVAL) || attr.flags & BUILD_ID == 0 {
-                    return Err(error);
-                }
-                attr.flags &= !BUILD_ID;
-                Descriptor::open(&attr, seat, leader)
-            });
-            match result {
+            match open_on_any_kernel(&mut attr, seat, leader) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(error) => return Err(self.explain(error, &attr, seat, target)),
                 Ok(event) => {
@@ -159,6 +151,22 @@ impl Plan {
         match machine::sysctl("perf_event_paranoid").map(|level| level as i32) {
             Some(level) if level > needed => Error::Paranoid { level, needed, what },
             _ => Error::Forbidden(target.to_string()),
+        }
+    }
+}
+
+/// Leaves out what the kernel may be too old for: loss counters (6.0), then build ids (5.12).
+fn open_on_any_kernel(
+    attr: &mut Attr,
+    seat: Seat,
+    leader: Option<&Descriptor>,
+) -> io::Result<Descriptor> {
+    loop {
+        match Descriptor::open(attr, seat, leader) {
+            Err(error) if error.raw_os_error() != Some(libc::EINVAL) => return Err(error),
+            Err(_) if attr.read_format != 0 => attr.read_format = 0,
+            Err(_) if attr.flags & BUILD_ID != 0 => attr.flags &= !BUILD_ID,
+            result => return result,
         }
     }
 }

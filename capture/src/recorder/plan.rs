@@ -15,6 +15,7 @@ const SOFTWARE: u32 = 1;
 const CPU_CLOCK: u64 = 0;
 const CONTEXT_SWITCHES: u64 = 3;
 const DUMMY: u64 = 9;
+const READ_ID_AND_LOST: u64 = 1 << 2 | 1 << 4;
 const START_PAUSED: u32 = 1;
 const PAUSE: u32 = 2;
 const RESUME: u32 = 4;
@@ -101,6 +102,7 @@ impl Plan {
             pmu: SOFTWARE,
             period: 1,
             sample_type: IP | TID | TIME | CPU | IDENTIFIER,
+            read_format: READ_ID_AND_LOST,
             flags: DISABLED | SAMPLE_ID_ALL,
             ..Attr::default()
         };
@@ -111,7 +113,7 @@ impl Plan {
         }
         let mut main = Attr { flags: common.flags | excluded, ..common.clone() };
         let mut side_band = Attr { config: DUMMY, ..common };
-        side_band.flags |= EXCLUDE_KERNEL | EXCLUDE_HV;
+        side_band.flags |= EXCLUDE_KERNEL | EXCLUDE_HV | EXCLUDE_GUEST;
         side_band.flags |= MMAP | MMAP2 | BUILD_ID | COMM | COMM_EXEC | TASK;
         let (mut filter, mut others) = (None, Vec::new());
         let unit = if source == Source::Timer {

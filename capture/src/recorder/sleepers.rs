@@ -43,6 +43,8 @@ impl Sleepers {
     /// Follows a kernel record, and says whether it belongs in the recording too.
     pub fn observe(&mut self, record: &Record<'_>, id: SampleId, is_from_switch: bool) -> bool {
         match record {
+            // A thread that is exiting may have no stack left.
+            Record::Sample(sample) if sample.call_chain.is_empty() => {}
             Record::Sample(sample) if is_from_switch => self.fall_asleep(id, sample.call_chain),
             Record::Switch { out: true, .. } => {}
             Record::Switch { out: false, .. } => self.wake(id),

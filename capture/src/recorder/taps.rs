@@ -50,6 +50,8 @@ pub(super) struct Channel {
 pub(super) struct Taps {
     pub all: Vec<Tap>,
     pub channels: Vec<Channel>,
+    /// The records lost by events that have been closed.
+    closed_losses: u64,
 }
 
 impl Taps {
@@ -137,8 +139,18 @@ impl Taps {
         self.all.iter_mut().for_each(|tap| tap.targets.retain(|&served| served != target));
         let mut unused = self.all.iter().filter(|tap| tap.targets.is_empty());
         let result = unused.try_for_each(|tap| tap.event.set_enabled(false));
-        self.all.retain(|tap| tap.owns_ring || !tap.targets.is_empty());
+        self.close_unused();
         result.map_err(Error::while_trying("stop an event"))
+    }
+
+    fn close_unused(&mut self) {
+        let unused = self.all.extract_if(.., |tap| !tap.owns_ring && !tap.is_live());
+        self.closed_losses += unused.map(|tap| tap.event.lost_records()).sum::<u64>();
+    }
+
+    /// The kernel's own count. A ring announces a loss only when its next record arrives.
+    pub fn lost_records(&self) -> u64 {
+        self.closed_losses + self.all.iter().map(|tap| tap.event.lost_records()).sum::<u64>()
     }
 
     /// Switches the chosen events. Side-band is on before the trace, and off after it.
@@ -154,10 +166,15 @@ impl Taps {
             .map_err(Error::while_trying(if on { "start an event" } else { "stop an event" }))
     }
 
-    /// Notes that process `pid` has executed its command, so that its events are ours to switch.
-    pub fn note_exec(&mut self, pid: u32) {
-        let own = self.all.iter_mut().filter(|tap| tap.event.seat.thread == Some(pid));
-        own.for_each(|tap| tap.awaits_exec = false);
+    /// Takes over the events of a process that has executed its command. The recorder may have
+    /// been stopped or started since the kernel enabled them.
+    pub fn note_exec(&mut self, pid: u32, on: bool) -> Result<(), Error> {
+        let is_own = |tap: &Tap| tap.event.seat.thread == Some(pid);
+        let mut is_first_exec = false;
+        for tap in self.all.iter_mut().filter(|tap| is_own(tap)) {
+            is_first_exec |= std::mem::take(&mut tap.awaits_exec);
+        }
+        if is_first_exec { self.switch(on, is_own) } else { Ok(()) }
     }
 
     pub fn awaits_exec(&self) -> bool {
@@ -197,7 +214,7 @@ impl Taps {
                 let Seat { thread, cpu, .. } = tap.event.seat;
                 tap.has_ended |= ended.iter().any(|seat| (seat.thread, seat.cpu) == (thread, cpu));
             }
-            self.all.retain(|tap| tap.owns_ring || !tap.has_ended);
+            self.close_unused();
             timeout = Timespec::default();
         }
     }

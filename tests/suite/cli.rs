@@ -137,7 +137,7 @@ fn binaries_are_found_by_build_id_and_another_build_is_never_used() {
     let cached = folder.path().join(".debug/.build-id").join(&id[..2]).join(&id[2..]);
     fs::create_dir_all(&cached).unwrap();
     fs::rename(symbols.join("renamed"), cached.join("elf")).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_etmtrace"));
+    let mut command = etmtrace_command();
     command
         .arg("decode")
         .arg(&data)
@@ -241,7 +241,7 @@ fn bare_trace_is_read_against_part_of_a_file() {
 
 #[test]
 fn a_closed_pipe_ends_a_listing_quietly() {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_etmtrace"));
+    let mut command = etmtrace_command();
     command
         .arg("dump")
         .arg(sample("primes.data"))

@@ -6,10 +6,16 @@ mod damage;
 mod emulated;
 mod etm_rules;
 mod generated;
+#[cfg(target_os = "linux")]
+mod guest;
 mod instructions;
 mod intel_corpus;
 mod perf_data_corpus;
 mod pt_rules;
+#[cfg(target_os = "linux")]
+mod record;
+#[cfg(target_os = "linux")]
+mod recorder;
 mod side_band;
 mod snapshots;
 mod support;

@@ -79,10 +79,19 @@ impl Outcome {
     }
 }
 
+/// The command, under the emulator that `ETMTRACE_RUNNER` names if it is built for another machine.
+pub fn etmtrace_command() -> Command {
+    let program = env!("CARGO_BIN_EXE_etmtrace");
+    let runner = std::env::var_os("ETMTRACE_RUNNER");
+    let mut command = Command::new(runner.as_deref().unwrap_or(program.as_ref()));
+    command.args(runner.map(|_| program));
+    command
+}
+
 /// Runs the command with arguments that are strings or paths.
 macro_rules! etmtrace {
     ($($argument:expr),*) => {
-        $crate::support::Outcome::of(std::process::Command::new(env!("CARGO_BIN_EXE_etmtrace"))$(.arg(&$argument))*)
+        $crate::support::Outcome::of($crate::support::etmtrace_command()$(.arg(&$argument))*)
     };
 }
 pub(crate) use etmtrace;

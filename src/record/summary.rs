@@ -32,6 +32,7 @@ pub fn print(recorder: &Recorder, path: &Path) {
         (totals.holes, "holes", "the hardware skipped some trace"),
         (totals.lost_records, "lost records", lost_records),
         (totals.throttles, "throttles", "the kernel held the timer back; lower --frequency"),
+        (totals.new_cpus, "missed CPUs", "they came online after recording began"),
         (totals.flushes, "flushes", "tracing paused briefly for each, to empty the shared sink"),
     ];
     for (count, what, why) in losses.into_iter().filter(|&(count, ..)| count > 0) {

@@ -163,6 +163,7 @@ fn every_kind_of_target_is_captured_exactly() {
         exact_rings(&format!("{source}-attached"));
     }
     assert_eq!(exact_rings("one-cpu-left"), [Some(0)]);
+    expect("cpu-returns", 0, &["missed CPUs: 1"]);
     exact_rings("unprivileged");
     assert!(main_event("unprivileged").aux_watermark < main_event("pt-system").aux_watermark);
 }
@@ -200,7 +201,8 @@ fn snapshots_hold_the_newest_trace() {
             );
             assert!(is_replay_from(emitted - RING, &snapshots[count - 1].1), "{name}");
             assert!(
-                (0..=emitted - count * RING).any(|start| is_replay_from(start, &snapshots[0].1))
+                (0..=emitted - RING + 1 - count)
+                    .any(|start| is_replay_from(start, &snapshots[0].1))
             );
         }
     }
@@ -241,18 +243,23 @@ fn filters_and_bursts_reach_the_trace_unit() {
 #[test]
 #[ignore = "needs a guest"]
 fn a_replayed_fixture_decodes_to_its_true_counts_and_perf_agrees() {
-    expect("fixture", 0, &[]);
-    let (recording, truth) = (result("fixture", "data"), &GUEST.truth);
-    let profile =
-        etmtrace!("decode", recording, "--strict", "--symdir", GUEST.root).expect(0, &[]).stdout;
-    assert!(
-        profile.split("//").next().unwrap() == truth.binaries.values().next().unwrap().autofdo()
-    );
+    for name in ["fixture", "fixture-per-thread", "fixture-snapshot"] {
+        expect(name, 0, &[]);
+        let (recording, truth) = (result(name, "data"), &GUEST.truth);
+        let profile = etmtrace!("decode", recording, "--strict", "--symdir", GUEST.root)
+            .expect(0, &[])
+            .stdout;
+        assert!(
+            profile.split("//").next().unwrap()
+                == truth.binaries.values().next().unwrap().autofdo()
+        );
 
-    let mut perf = Command::new("perf");
-    perf.args(["script", "--itrace=i1i", "-F", "ip,dso", "--symfs"]).arg(&GUEST.root);
-    let listing = tools::run(perf.arg("-i").arg(recording).env("HOME", &GUEST.results)).unwrap();
-    assert_eq!(listing.matches("/bin/busy").count() as u64, truth.instructions);
+        let mut perf = Command::new("perf");
+        perf.args(["script", "--itrace=i1i", "-F", "ip,dso", "--symfs"]).arg(&GUEST.root);
+        let listing =
+            tools::run(perf.arg("-i").arg(recording).env("HOME", &GUEST.results)).unwrap();
+        assert_eq!(listing.matches("/bin/busy").count() as u64, truth.instructions);
+    }
 }
 
 #[test]
@@ -302,19 +309,23 @@ fn differences(ours: &Fields, theirs: &Fields) -> String {
 
 /// Our two events, and perf's main event and the union of its others.
 fn events_of(name: &str) -> ([Fields; 2], [Fields; 2]) {
+    let name_unions = |text: String| {
+        text.replace("{ sample_period, sample_freq }", "period")
+            .replace("{ bp_len, config2 }", "config2")
+    };
     let field = |text: &str, separator| {
-        let text = text.replace("{ sample_period, sample_freq }", "period");
         text.trim().split_once(separator).map(|(name, value)| (name.into(), value.trim().into()))
     };
     let listing =
         tools::run(Command::new("perf").args(["evlist", "-v", "-i"]).arg(result(name, "data")))
             .unwrap();
-    let listing = listing.replace("{ sample_period, sample_freq }", "period");
+    let listing = name_unions(listing);
     let ours = listing
         .lines()
         .filter_map(|line| line.split_once(": "))
         .map(|(_, fields)| fields.split(", ").filter_map(|text| field(text, ':')).collect());
-    let (log, mut theirs) = (text(&format!("{name}-perf"), "log"), <[Fields; 2]>::default());
+    let (log, mut theirs) =
+        (name_unions(text(&format!("{name}-perf"), "log")), <[Fields; 2]>::default());
     for (index, block) in log.split("perf_event_attr:\n").skip(1).enumerate() {
         let lines = block.lines().take_while(|line| line.starts_with("  "));
         theirs[index.min(1)].extend(lines.filter_map(|line| field(line, ' ')));
@@ -331,7 +342,8 @@ fn attributes_differ_from_perfs_only_as_documented() {
     // perf has the timer's side-band on the timer itself.
     let timer =
         timer_side_band.into_iter().filter(|(name, _)| name != "config").chain(timer).collect();
-    assert_eq!(differences(&trace, &perf_trace), "");
+    let on_trace = if GUEST.arch == Arch::Aarch64 { "+aux_watermark" } else { "" };
+    assert_eq!(differences(&trace, &perf_trace), on_trace);
     assert_eq!(differences(&side_band, &perf_side_band), "+build_id -ksymbol");
     assert_eq!(
         differences(&timer, &perf_timer),

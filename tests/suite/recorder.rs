@@ -79,15 +79,21 @@ fn targets_come_and_go_while_it_runs() {
 }
 
 #[test]
-#[ignore = "needs perf events and gcc"]
+#[ignore = "needs root, perf events and gcc"]
 fn adopted_descriptors_record_count_their_losses_and_are_freed() {
     let bench = Bench::new();
     let program = bench.busy(User::Root, "clock", 1);
     let target = Target::Process(program.0.id());
     let descriptors = timer(None).open_descriptors(target).unwrap();
-    let mut recorder = timer(Some(1));
-    recorder.adopt(target, descriptors).unwrap();
-    recorder.start().unwrap();
+    let unprivileged = std::thread::spawn(move || {
+        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65534)).unwrap();
+        let mut recorder = timer(Some(1));
+        assert!(matches!(recorder.add_target(target), Err(Error::Forbidden(_))));
+        recorder.adopt(target, descriptors).unwrap();
+        recorder.start().unwrap();
+        recorder
+    });
+    let mut recorder = unprivileged.join().unwrap();
     std::thread::sleep(Duration::from_secs(1));
     recorder.stop().unwrap();
     // The rings filled and stayed full, so no record in them tells of the loss.
@@ -95,7 +101,7 @@ fn adopted_descriptors_record_count_their_losses_and_are_freed() {
     assert!(recorder.totals().lost_records > 0);
 
     // No other test has rings of this size.
-    let size = 3 * page_size();
+    let size = 3 * rustix::param::page_size();
     let is_ours = |line: &&str| {
         let ends =
             line.split([' ', '-']).take(2).map(|end| usize::from_str_radix(end, 16).unwrap());
@@ -105,12 +111,4 @@ fn adopted_descriptors_record_count_their_losses_and_are_freed() {
     assert!(rings() > 0);
     drop(recorder);
     assert_eq!(rings(), 0);
-}
-
-fn page_size() -> usize {
-    tools::run(std::process::Command::new("getconf").arg("PAGESIZE"))
-        .unwrap()
-        .trim()
-        .parse()
-        .unwrap()
 }

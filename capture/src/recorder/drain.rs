@@ -45,6 +45,8 @@ pub struct Totals {
     pub flushes: u64,
     /// Times that the kernel held the timer back for taking too much CPU time.
     pub throttles: u64,
+    /// CPUs that came online after the recorder was made, and so were not recorded.
+    pub new_cpus: u64,
     /// Whether the kernel is recorded but keeps its addresses secret.
     pub kernel_is_hidden: bool,
 }
@@ -146,7 +148,6 @@ impl Recorder {
                 self.latest_time = self.latest_time.max(captured.id.time.unwrap_or(0));
                 if let Some(sleepers) = &mut self.sleepers {
                     let event = captured.raw.and_then(|raw| raw.body.first_chunk().copied());
-                    // The kernel's ids only grow, so they are sorted.
                     let is_sleep = event
                         .is_some_and(|id| sleep_ids.binary_search(&u64::from_le_bytes(id)).is_ok());
                     if !sleepers.observe(&captured.record, captured.id, is_sleep) {

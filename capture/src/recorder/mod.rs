@@ -182,6 +182,7 @@ impl Recorder {
             }
             let new = self.taps.all[known..].iter().filter(|tap| tap.event.seat.role == *role);
             attr.ids.extend(new.map(|tap| tap.id));
+            attr.ids.sort_unstable();
         }
         self.taps.serve(target, &seats);
         self.targets.push(target);
@@ -224,6 +225,9 @@ impl Recorder {
             self.taps.switch(false, |_| true)?;
             self.sleepers.iter_mut().for_each(|all| all.wake_all(sleepers::now(), |_| true));
             (self.state, self.lost_at_stop) = (State::Stopped, self.taps.lost_records());
+            let online = online_cpus().unwrap_or_default();
+            self.totals.new_cpus =
+                online.iter().filter(|cpu| !self.plan.cpus.contains(cpu)).count() as u64;
             self.snapshot();
         }
         Ok(())
@@ -240,8 +244,7 @@ impl Recorder {
         timeout: Duration,
         interrupt: Option<BorrowedFd<'_>>,
     ) -> Result<(), Error> {
-        const LONGEST: Duration = Duration::from_secs(3600);
-        let timeout = timeout.min(self.time_to_flush().unwrap_or(LONGEST));
+        let timeout = timeout.min(self.time_to_flush().unwrap_or(timeout));
         self.taps.wait(timeout, interrupt).map_err(Error::while_trying("wait for the rings"))
     }
 

@@ -123,6 +123,8 @@ impl Plan {
         } else {
             let pmu = source.pmu()?;
             main.pmu = pmu.number;
+            // A guest's code could not be found. PT stops for guests by itself.
+            main.flags |= if source == Source::Etm { EXCLUDE_GUEST } else { 0 };
             side_band.flags |= if config.per_thread { 0 } else { CONTEXT_SWITCH };
             if !config.filters.is_empty() {
                 let limit = pmu.decimal("nr_addr_filters").unwrap_or(0);

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -187,36 +187,42 @@ impl Taps {
 
     /// Sleeps until a ring fills or loses its last event, `interrupt` is readable, or time is up.
     pub fn wait(&mut self, timeout: Duration, interrupt: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let mut timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
-        loop {
-            // A ring wakes all of its events, so one of each is enough to watch.
-            let live = self.all.iter().enumerate().rev().filter(|(_, tap)| tap.is_live());
-            let watched: HashMap<usize, usize> =
-                live.filter_map(|(index, tap)| Some((tap.channel?, index))).collect();
-            let fds = watched
-                .values()
-                .map(|&index| PollFd::new(&self.all[index].event.fd, PollFlags::IN));
-            let mut fds: Vec<PollFd<'_>> = fds
-                .chain(interrupt.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)))
-                .collect();
-            match rustix::event::poll(&mut fds, Some(&timeout)) {
-                Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
-            }
-            let hung_up =
-                watched.values().zip(&fds).filter(|(_, fd)| fd.revents().contains(PollFlags::HUP));
-            let ended: Vec<Seat> = hung_up.map(|(&index, _)| self.all[index].event.seat).collect();
-            if ended.is_empty() {
-                return Ok(());
-            }
-            // The events of one thread on one CPU end together.
-            for tap in &mut self.all {
-                let Seat { thread, cpu, .. } = tap.event.seat;
-                tap.has_ended |= ended.iter().any(|seat| (seat.thread, seat.cpu) == (thread, cpu));
-            }
+        // A ring wakes all of its events, so one of each is enough to watch.
+        let one_each: HashMap<usize, usize> = self.writers().collect();
+        if self.poll(one_each.into_values().collect(), timeout, interrupt)? {
+            // Other threads may have ended long ago.
+            self.poll(self.writers().map(|(_, tap)| tap).collect(), Duration::ZERO, None)?;
             self.close_unused();
-            timeout = Timespec::default();
         }
+        Ok(())
+    }
+
+    /// The index of each live event's channel, and its own.
+    fn writers(&self) -> impl Iterator<Item = (usize, usize)> {
+        let live = self.all.iter().enumerate().filter(|(_, tap)| tap.is_live());
+        live.filter_map(|(index, tap)| Some((tap.channel?, index)))
+    }
+
+    /// Waits on some events, marks those that have ended, and says whether there were any.
+    fn poll(
+        &mut self,
+        taps: Vec<usize>,
+        timeout: Duration,
+        interrupt: Option<BorrowedFd<'_>>,
+    ) -> io::Result<bool> {
+        let fds = taps.iter().map(|&index| self.all[index].event.fd.as_fd()).chain(interrupt);
+        let mut fds: Vec<PollFd<'_>> =
+            fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        match rustix::event::poll(&mut fds, Timespec::try_from(timeout).ok().as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        // The events of one thread on one CPU end together, those without a ring included.
+        let place = |tap: &Tap| (tap.event.seat.thread, tap.event.seat.cpu);
+        let hung_up = taps.iter().zip(&fds).filter(|(_, fd)| fd.revents().contains(PollFlags::HUP));
+        let ended: HashSet<_> = hung_up.map(|(&index, _)| place(&self.all[index])).collect();
+        self.all.iter_mut().for_each(|tap| tap.has_ended |= ended.contains(&place(tap)));
+        Ok(!ended.is_empty())
     }
 }
 

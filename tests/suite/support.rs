@@ -41,9 +41,10 @@ pub fn read_xz(path: &Path) -> String {
     String::from_utf8(text).unwrap()
 }
 
+/// An emulator is much slower, so it gets fewer cases.
 pub fn seeded(cases: u32) -> Config {
     Config {
-        cases,
+        cases: if runner().is_some() { cases.div_ceil(16) } else { cases },
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         max_shrink_iters: 0,
@@ -79,10 +80,14 @@ impl Outcome {
     }
 }
 
-/// The command, under the emulator that `ETMTRACE_RUNNER` names if it is built for another machine.
+/// The emulator that runs the tests, if they are built for another machine.
+fn runner() -> Option<std::ffi::OsString> {
+    std::env::var_os("ETMTRACE_RUNNER")
+}
+
 pub fn etmtrace_command() -> Command {
     let program = env!("CARGO_BIN_EXE_etmtrace");
-    let runner = std::env::var_os("ETMTRACE_RUNNER");
+    let runner = runner();
     let mut command = Command::new(runner.as_deref().unwrap_or(program.as_ref()));
     command.args(runner.map(|_| program));
     command

@@ -342,14 +342,18 @@ fn attributes_differ_from_perfs_only_as_documented() {
     // perf has the timer's side-band on the timer itself.
     let timer =
         timer_side_band.into_iter().filter(|(name, _)| name != "config").chain(timer).collect();
-    let (on_trace, on_side_band) = match GUEST.arch {
-        Arch::X86_64 => ("", "+build_id -ksymbol"),
-        Arch::Aarch64 => ("+aux_watermark", "+build_id -ksymbol sample_type"),
+    let expected = match GUEST.arch {
+        Arch::X86_64 => [
+            "",
+            "+build_id -ksymbol",
+            "+build_id +exclude_callchain_kernel -freq -ksymbol period sample_type",
+        ],
+        Arch::Aarch64 => [
+            "+aux_watermark",
+            "+build_id -ksymbol sample_type",
+            "+build_id +exclude_callchain_kernel -freq -ksymbol period -sample_regs_user sample_type",
+        ],
     };
-    assert_eq!(differences(&trace, &perf_trace), on_trace);
-    assert_eq!(differences(&side_band, &perf_side_band), on_side_band);
-    assert_eq!(
-        differences(&timer, &perf_timer),
-        "+build_id +exclude_callchain_kernel -freq -ksymbol period sample_type"
-    );
+    let pairs = [(trace, perf_trace), (side_band, perf_side_band), (timer, perf_timer)];
+    assert_eq!(pairs.map(|(ours, theirs)| differences(&ours, &theirs)), expected);
 }

@@ -2,11 +2,15 @@
 
 mod account;
 mod check_binary;
+#[cfg(target_os = "linux")]
+mod check_machine;
 mod decode;
 mod dump;
 mod formats;
 mod input;
 mod output;
+#[cfg(target_os = "linux")]
+mod record;
 mod sum;
 
 use std::io::{self, Write};
@@ -24,19 +28,33 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(target_os = "linux")]
+    Record(record::Args),
     Decode(decode::Args),
     Dump(dump::Args),
-    /// Say whether a binary is built to give a good profile
+    /// Say what this machine can record, or whether a binary is built to give a good profile
     Check {
-        binary: std::path::PathBuf,
+        /// The binary to check [default: check the machine]
+        binary: Option<std::path::PathBuf>,
     },
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        #[cfg(target_os = "linux")]
+        Command::Record(args) => match record::run(&args) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Decode(args) => decode::run(&args),
         Command::Dump(args) => dump::run(&args),
-        Command::Check { binary } => check_binary::run(&binary),
+        Command::Check { binary: Some(binary) } => check_binary::run(&binary),
+        #[cfg(target_os = "linux")]
+        Command::Check { binary: None } => check_machine::run(),
+        #[cfg(not(target_os = "linux"))]
+        Command::Check { binary: None } => {
+            Err(anyhow::anyhow!("only Linux can record; name a binary to check"))
+        }
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

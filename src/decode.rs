@@ -78,7 +78,19 @@ pub fn run(args: &Args) -> Result<()> {
             profiles.iter().copied().max_by_key(rank).into_iter().collect()
         }
         (_, Some(_)) => profiles,
-        (_, None) => vec![only_profile(&profiles, commands)?],
+        (_, None) => {
+            match sum.missing_command.as_ref().filter(|_| args.input.binary_filter.is_none()) {
+                // A library's profile must not pass for the program's.
+                Some(why)
+                    if !profiles.iter().any(|profile| commands.contains(&profile.identity)) =>
+                {
+                    bail!(
+                        "the recorded command has no profile: {why}; pass --symdir with a folder that holds this build, or choose another binary with --binary-filter"
+                    )
+                }
+                _ => vec![only_profile(&profiles, commands)?],
+            }
+        }
     };
     let mut writer = Writer {
         args: &args.format,

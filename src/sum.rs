@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use etmtrace_aggregate::{Counts, Identity, OneLine, counts_file};
-use etmtrace_decode::{Decoded, Images, Loader, Options, count};
+use etmtrace_decode::{Cause, Decoded, Images, Loader, Options, count};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::account::Account;
+use crate::account::{Account, describe};
 use crate::input::{Input, InputArgs, Opened};
 
 /// What all the inputs add up to.
@@ -19,6 +19,8 @@ pub struct Sum {
     pub files_read: Vec<PathBuf>,
     /// Where decoding found each binary.
     pub found: BTreeMap<Identity, PathBuf>,
+    /// Why a recorded command's own code could not be decoded, if it ran and could not.
+    pub missing_command: Option<String>,
 }
 
 /// An input that has been added. A counts file has its checksum.
@@ -78,6 +80,13 @@ impl<'a> Adder<'a> {
         sum.counts.add(&images, &decoded, selected);
         sum.account.add(&images, &decoded, selected);
         sum.account.history.recordings.extend(fingerprint);
+        if let Some(cause) = recording
+            .command()
+            .map(Cause::NoImage)
+            .filter(|&cause| decoded.losses.get(cause).gaps > 0)
+        {
+            sum.missing_command = Some(describe(cause, &images));
+        }
         for (id, _) in decoded.weights() {
             if let Ok(image) = images.get(id) {
                 sum.files_read.push(image.path.clone());

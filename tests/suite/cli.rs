@@ -94,6 +94,9 @@ fn one_file_takes_the_recorded_command() {
             .stdout
             .ends_with("/p1\n\n")
     );
+    fs::remove_file(folder.path().join("p1")).unwrap();
+    etmtrace!("decode", folder.path())
+        .expect(1, &["recorded command has no profile", "p1", "--symdir"]);
 }
 
 #[test]

@@ -18,7 +18,7 @@ pub const HEADING: &str = "\
 
 pub fn sqlite(folder: &Path) -> Result<String> {
     let build = Build::new(Workload::Sqlite, &PROFILING_FLAGS, folder.join("plain"))?;
-    row("SQLite", &build.link(&Workload::Sqlite.driver())?, &["20"], folder)
+    row("SQLite", &build.link(&Workload::Sqlite.driver())?, &["20"], 99.0, folder)
 }
 
 /// The large binary is this program, built with all its debug information.
@@ -46,10 +46,17 @@ pub fn rust(folder: &Path) -> Result<String> {
         "--symdir",
         &samples,
     ];
-    row("etmtrace (Rust)", &program, &arguments, folder)
+    // Rust has many copies of one function, which we add up and llvm-profgen does not.
+    row("etmtrace (Rust)", &program, &arguments, 95.0, folder)
 }
 
-fn row(name: &str, program: &Path, arguments: &[&str], folder: &Path) -> Result<String> {
+fn row(
+    name: &str,
+    program: &Path,
+    arguments: &[&str],
+    least_overlap: f64,
+    folder: &Path,
+) -> Result<String> {
     let program = &fs::canonicalize(program)?;
     let [data, counts, ours, theirs] =
         ["convert.data", "convert.counts", "ours.prof", "theirs.prof"]
@@ -61,8 +68,7 @@ fn row(name: &str, program: &Path, arguments: &[&str], folder: &Path) -> Result<
     let (all, peer) = (seconds(&mut etmtrace, 10)?, seconds(&mut profgen, 3)?);
     let one = seconds(decode(&counts, "llvm", &ours).arg("-j1"), 10)?;
     let overlap = profiles::overlap(&theirs, &ours)?;
-    // Rust has many copies of one function, which we add up and llvm-profgen does not.
-    ensure!(overlap >= 95.0, "{name}: the profiles overlap by only {overlap}%");
+    ensure!(overlap >= least_overlap, "{name}: the profiles overlap by only {overlap}%");
     Ok(format!(
         "| {name} | {:.0} | {} | {one:.3}, {all:.3} | {peer:.2} ({:.0}x, {:.0}x) | {:.0}, {:.0} | {overlap:.2}% |",
         dwarf_bytes(program)? as f64 / 1e6,

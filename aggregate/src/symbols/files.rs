@@ -40,10 +40,6 @@ fn has_dwarf(bytes: &[u8]) -> bool {
     })
 }
 
-fn build_id(bytes: &[u8]) -> Option<BuildId> {
-    BuildId::new(object::File::parse(bytes).ok()?.build_id().ok()??)
-}
-
 /// The binary itself if it has DWARF, else the file that its build id or its debug link leads to.
 pub(super) fn debug_file(image: &Image, loader: &dyn Loader) -> Option<File> {
     if has_dwarf(&image.bytes) {
@@ -55,7 +51,7 @@ pub(super) fn debug_file(image: &Image, loader: &dyn Loader) -> Option<File> {
     find(loader, &wanted, |file| {
         has_dwarf(&file.bytes)
             && match image.build_id {
-                Some(id) => build_id(&file.bytes) == Some(id),
+                Some(id) => BuildId::of_elf(&file.bytes) == Some(id),
                 None => link.is_some_and(|(_, checksum)| crc32fast::hash(&file.bytes) == checksum),
             }
     })
@@ -69,7 +65,7 @@ pub(super) fn supplement(owner: &File, loader: &dyn Loader) -> Result<Option<Fil
     };
     let (name, id) = (path_from_bytes(name), BuildId::new(id));
     let wanted = DebugFile { owner: &owner.path, name: Some(&name), build_id: id };
-    let found = find(loader, &wanted, |file| build_id(&file.bytes) == id);
+    let found = find(loader, &wanted, |file| BuildId::of_elf(&file.bytes) == id);
     found.map(Some).ok_or(Problem::MissingFile(name))
 }
 

@@ -7,8 +7,6 @@ use std::{env, fs};
 
 use etmtrace_capture::{BuildId, FileBytes};
 
-use super::build_id_of;
-
 /// What elfutils' client waits for a server, in seconds.
 const DEFAULT_TIMEOUT: u32 = 90;
 
@@ -89,7 +87,7 @@ impl Debuginfod {
             .output()
             .map_err(|error| std::io::Error::other(format!("{error}; install curl")))?;
         match output.status.code() {
-            Some(0) if build_id_of(&FileBytes::map(file.as_file())?) == Some(id) => {
+            Some(0) if BuildId::of_elf(&FileBytes::map(file.as_file())?) == Some(id) => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 file.persist(path)?;
                 Ok(true)

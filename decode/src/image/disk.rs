@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use etmtrace_capture::{BuildId, FileBytes};
 use walkdir::WalkDir;
 
-use super::{Binary, DebugFile, Debuginfod, Loader, build_id_of};
+use super::{Binary, DebugFile, Debuginfod, Loader};
 
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 
@@ -59,7 +59,8 @@ impl DiskLoader {
         let index = self.by_build_id.get_or_init(|| {
             let mut index: HashMap<BuildId, Vec<PathBuf>> = HashMap::new();
             for path in self.files() {
-                if let Some(id) = FileBytes::open(path).ok().and_then(|file| build_id_of(&file)) {
+                if let Some(id) = FileBytes::open(path).ok().and_then(|file| BuildId::of_elf(&file))
+                {
                     index.entry(id).or_default().push(path.clone());
                 }
             }

@@ -11,11 +11,6 @@ use super::{Image, Segment};
 use crate::isa::Isa;
 use crate::{ElfAddress, FileOffset, Protocol};
 
-/// The build id of an ELF file.
-pub(crate) fn build_id(bytes: &[u8]) -> Option<BuildId> {
-    BuildId::new(object::File::parse(bytes).ok()?.build_id().ok()??)
-}
-
 /// Gives the reason if the file is not the code with build id `wanted`.
 pub(super) fn image(
     path: &Path,
@@ -28,7 +23,7 @@ pub(super) fn image(
         Ok(FileKind::Elf64) => code_segments::<FileHeader64<Endianness>>(&bytes, protocol),
         _ => Err("not an ELF file".into()),
     };
-    let build_id = build_id(&bytes);
+    let build_id = BuildId::of_elf(&bytes);
     match (wanted, build_id) {
         (Some(wanted), Some(found)) if wanted != found => {
             Err(format!("another build, with build id {found}"))

@@ -11,7 +11,6 @@ use std::sync::OnceLock;
 
 pub use debuginfod::Debuginfod;
 pub use disk::DiskLoader;
-pub(crate) use elf::build_id as build_id_of;
 use etmtrace_capture::{BuildId, FileBytes};
 
 use crate::isa::{Exit, Isa};

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use etmtrace_capture::FileBytes;
+use etmtrace_capture::{BuildId, FileBytes};
 
-use crate::image::{Origin, build_id_of};
+use crate::image::Origin;
 use crate::space::{AddressSpaces, Mapping, Moment, SpacesBuilder, View};
 use crate::{Binary, BinaryId, RunAddress};
 
@@ -49,7 +49,7 @@ impl Memories {
     ) -> BinaryId {
         let index =
             self.binaries.iter().position(|known| known.path == path).unwrap_or_else(|| {
-                let build_id = bytes.as_deref().ok().and_then(build_id_of);
+                let build_id = bytes.as_deref().ok().and_then(BuildId::of_elf);
                 self.binaries.push(Binary {
                     path,
                     build_id,

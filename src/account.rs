@@ -65,6 +65,7 @@ impl Account {
             decoded.suspects.iter().map(|(suspect, &count)| (suspect.to_string(), count));
         let mut history = History {
             is_sampled: recording.protocol().is_none(),
+            is_wall_clock: recording.is_wall_clock(),
             commands: recording.command().map(|id| Identity::of(images, id)).into_iter().collect(),
             trace_bytes: decoded.trace_bytes,
             suspects: suspects.collect(),
@@ -196,7 +197,13 @@ fn list<T>(f: &mut fmt::Formatter<'_>, items: Vec<T>, line: impl Fn(&T) -> Strin
 impl fmt::Display for Account {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total = self.ran.values().map(|ran| ran.instructions).fold(0, u64::saturating_add);
-        if self.history.is_sampled {
+        if self.history.is_wall_clock {
+            write!(
+                f,
+                "Counted {} wall-clock samples, sleep included; this profile is sampled, not traced",
+                HumanCount(total)
+            )?;
+        } else if self.history.is_sampled {
             write!(
                 f,
                 "Counted {} samples; this profile is sampled, not traced",

@@ -42,9 +42,7 @@ impl<'a> Outputs<'a> {
         if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
             return write_buffered(&mut OpenOptions::new().write(true).open(path)?, content);
         }
-        // Renaming over a link would replace the link, not the file that it names.
-        let target =
-            if existing.is_some() { fs::canonicalize(path)? } else { std::path::absolute(path)? };
+        let target = behind_links(path)?;
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
@@ -64,6 +62,17 @@ impl<'a> Outputs<'a> {
         }
         Ok(())
     }
+}
+
+/// The file that `path` leads to, which need not exist. Renaming over a link would replace the link.
+pub fn behind_links(path: &Path) -> io::Result<PathBuf> {
+    const MOST_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(link.with_file_name("").join(fs::read_link(link).ok()?));
+    let mut chain =
+        std::iter::successors(Some(std::path::absolute(path)?), follow).take(MOST_LINKS);
+    chain
+        .find(|path| !path.is_symlink())
+        .ok_or_else(|| io::Error::other("its symbolic links form a loop"))
 }
 
 /// `/dev/stdout` may lead to a regular file, which the shell has opened and we must not replace.

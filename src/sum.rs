@@ -34,7 +34,8 @@ struct Adder<'a> {
     args: &'a InputArgs,
     loader: &'a dyn Loader,
     sum: Sum,
-    is_sampled: Option<bool>,
+    /// Whether the inputs are sampled, and whether by the wall clock.
+    kind: Option<(bool, bool)>,
     /// The input that each recording came in, by fingerprint.
     seen: HashMap<u64, Source<'a>>,
 }
@@ -48,7 +49,7 @@ impl Sum {
         stored: bool,
     ) -> Result<Self> {
         let mut adder =
-            Adder { args, loader, sum: Self::default(), is_sampled: None, seen: HashMap::new() };
+            Adder { args, loader, sum: Self::default(), kind: None, seen: HashMap::new() };
         adder.sum.account.is_bare = args.is_bare();
         for path in paths {
             match args.open_any(path)? {
@@ -70,7 +71,7 @@ impl<'a> Adder<'a> {
         if !self.admit(
             Source { path, checksum: None },
             fingerprint,
-            recording.protocol().is_none(),
+            (recording.protocol().is_none(), recording.is_wall_clock()),
         )? {
             return Ok(());
         }
@@ -101,7 +102,11 @@ impl<'a> Adder<'a> {
             counts_file::read(bytes).with_context(|| path.display().to_string())?;
         self.sum.files_read.push(path.to_owned());
         let source = Source { path, checksum: bytes.last_chunk().copied() };
-        if self.admit(source, history.recordings.iter().copied(), history.is_sampled)? {
+        if self.admit(
+            source,
+            history.recordings.iter().copied(),
+            (history.is_sampled, history.is_wall_clock),
+        )? {
             let selected = |path: &Path| self.args.selects(path);
             self.sum.account.add_stored(&counts, history, selected);
             self.sum.counts.extend(counts.into_iter().filter(|profile| selected(&profile.path)));
@@ -114,11 +119,16 @@ impl<'a> Adder<'a> {
         &mut self,
         source: Source<'a>,
         recordings: impl IntoIterator<Item = u64>,
-        is_sampled: bool,
+        kind: (bool, bool),
     ) -> Result<bool> {
         let path = OneLine(source.path);
+        let first = *self.kind.get_or_insert(kind);
         ensure!(
-            *self.is_sampled.get_or_insert(is_sampled) == is_sampled,
+            first.0 != kind.0 || first.1 == kind.1,
+            "{path}: wall-clock and CPU samples cannot be added; decode the two kinds apart"
+        );
+        ensure!(
+            first.0 == kind.0,
             "{path}: traced and sampled counts cannot be added; decode the two kinds apart"
         );
         for fingerprint in recordings {

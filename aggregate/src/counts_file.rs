@@ -50,7 +50,10 @@ pub enum Error {
 /// Writes the counts. Equal counts with an equal history give the same bytes.
 pub fn write(counts: &Counts, history: &History, out: &mut impl Write) -> io::Result<()> {
     let mut file = Writer([&MAGIC[..], &VERSION.to_le_bytes()].concat());
-    file.numbers([history.is_sampled.into(), history.trace_bytes]);
+    file.numbers([
+        u64::from(history.is_sampled) + u64::from(history.is_wall_clock),
+        history.trace_bytes,
+    ]);
     file.list(&history.recordings, |file, fingerprint| file.0.extend(fingerprint.to_le_bytes()));
     file.list(&history.commands, Writer::identity);
     file.list(&history.losses, |file, (reason, loss)| {
@@ -196,8 +199,10 @@ impl<'a> Reader<'a> {
     }
 
     fn file(mut self) -> Option<(Counts, History)> {
+        let kind = self.number().filter(|&kind| kind < 3)?;
         let history = History {
-            is_sampled: self.number().filter(|&kind| kind < 2)? == 1,
+            is_sampled: kind > 0,
+            is_wall_clock: kind == 2,
             trace_bytes: self.number()?,
             recordings: self
                 .list(|file| Some(u64::from_le_bytes(file.0.split_off(..8)?.try_into().ok()?)))?,
@@ -281,6 +286,7 @@ mod tests {
                 Reason { text: text.clone(), remedy: None, missing: Some(text.clone().into()) };
             let history = History {
                 is_sampled: true,
+                is_wall_clock: a % 2 == 1,
                 recordings: [a].into(),
                 commands: profiles.iter().map(|profile| profile.identity.clone()).collect(),
                 trace_bytes: b,

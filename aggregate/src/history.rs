@@ -23,6 +23,8 @@ pub struct Reason {
 pub struct History {
     /// Whether they come from samples, not from trace.
     pub is_sampled: bool,
+    /// Whether the samples count the time that threads were asleep too.
+    pub is_wall_clock: bool,
     /// The [fingerprint](etmtrace_decode::Recording::fingerprint) of each recording.
     pub recordings: BTreeSet<u64>,
     /// The executables of the recorded commands.
@@ -38,7 +40,7 @@ pub struct History {
 impl History {
     /// Adds the history of other recordings of the same kind.
     pub fn add(&mut self, other: Self) {
-        self.is_sampled = other.is_sampled;
+        (self.is_sampled, self.is_wall_clock) = (other.is_sampled, other.is_wall_clock);
         self.recordings.extend(other.recordings);
         self.commands.extend(other.commands);
         self.trace_bytes = self.trace_bytes.saturating_add(other.trace_bytes);

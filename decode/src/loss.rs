@@ -47,7 +47,7 @@ pub enum Cause {
     UnannouncedData,
     /// Framed trace under an ID that no trace unit has.
     UnknownSource,
-    /// The kernel dropped side-band records.
+    /// The kernel dropped samples or side-band records.
     LostRecords,
     /// The file is cut off, or has a record that cannot be read.
     DamagedFile,
@@ -124,7 +124,7 @@ impl fmt::Display for Cause {
             Self::MissingData => "AUX records whose trace data is missing from the file",
             Self::UnannouncedData => "trace data with no AUX record",
             Self::UnknownSource => "frames from an unknown trace ID",
-            Self::LostRecords => "side-band records dropped by the kernel",
+            Self::LostRecords => "samples or side-band records dropped by the kernel",
             Self::DamagedFile => "file is cut off or damaged",
             Self::Unsupported(Unsupported::Etm3) => "ETMv3 and PTM are not supported",
             Self::Unsupported(Unsupported::DataTrace) => "ETM data tracing is not supported",

@@ -1,6 +1,8 @@
 //! Counts the samples of a recording that has no trace.
 
-use etmtrace_capture::perf_data::{PerfData, Record, RecordKind, Sample, SampleId};
+use etmtrace_capture::perf_data::{
+    Attr, PerfData, Record, RecordKind, Sample, SampleId, attr_flag,
+};
 use rustc_hash::FxHashMap;
 
 use crate::space::View;
@@ -24,6 +26,17 @@ struct Sums {
 }
 
 impl Samples {
+    /// `etmtrace record --wall-clock` follows sleeps with a context-switch event beside its timer.
+    pub fn is_wall_clock(&self) -> bool {
+        const SOFTWARE: u32 = 1;
+        const CONTEXT_SWITCHES: u64 = 3;
+        let follows_sleeps = |attr: &Attr| {
+            (attr.pmu, attr.config) == (SOFTWARE, CONTEXT_SWITCHES)
+                && attr.flags & attr_flag::USE_CLOCKID != 0
+        };
+        self.file.attrs().iter().skip(1).any(follows_sleeps)
+    }
+
     pub fn count(&self, recording: &Recording) -> Decoded {
         let mut sums = Sums::default();
         for raw in self

@@ -26,12 +26,17 @@ impl Destination {
                 device.rewind()?;
                 return Ok((Self { names: None }, device));
             }
-            // Renaming over a link would replace the link, not the file that it names.
-            let target = if existing.is_some() {
-                fs::canonicalize(path)?
-            } else {
-                std::path::absolute(path)?
-            };
+            let target = crate::output::behind_links(path)?;
+            // The command starts before the file is renamed, so what would stop that is found now.
+            let old = target.with_added_extension("old");
+            if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+                return Err(io::Error::other("it names a folder; give -o a file"));
+            } else if existing.is_some() && old.is_dir() {
+                return Err(io::Error::other(format!(
+                    "{} is a folder; move it away",
+                    old.display()
+                )));
+            }
             let folder = target.parent().unwrap_or(&target);
             let (file, name) =
                 tempfile::Builder::new().prefix(".etmtrace-").tempfile_in(folder)?.into_parts();

@@ -107,6 +107,8 @@ impl Session {
         };
         let started = Instant::now();
         let time_left = || args.duration.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
+        let (is_command_the_target, mut rounds_unrecorded) =
+            (args.running_targets().is_empty(), 0_u64);
         let is_time_up = loop {
             file.drain(&mut self.recorder).map_err(explain)?;
             self.wait(time_left().min(DRAIN_INTERVAL))?;
@@ -115,6 +117,15 @@ impl Session {
                 Some(command) => command.try_wait()?.is_some(),
                 None => !self.recorder.has_live_targets(),
             };
+            // One such round may just be the command exiting.
+            if is_command_the_target && !has_ended && !self.recorder.has_live_targets() {
+                rounds_unrecorded += 1;
+                if rounds_unrecorded == 3 {
+                    say(
+                        "the kernel has stopped recording the command, as it does for a set-uid or unreadable executable; record as root",
+                    );
+                }
+            }
             if is_interrupted || has_ended || time_left().is_zero() {
                 break !is_interrupted && !has_ended;
             }

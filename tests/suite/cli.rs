@@ -179,8 +179,10 @@ fn an_output_never_harms_an_input_a_link_or_a_pipe() {
     for input in [&data, &path("alias"), &path("prog")] {
         etmtrace!("decode", data, "-o", input).expect(1, &["also an input"]);
     }
-    fs::write(path("old"), "old").unwrap();
     std::os::unix::fs::symlink("old", path("link")).unwrap();
+    etmtrace!("decode", data, "-o", path("link")).expect(0, &[]);
+    assert!(path("link").is_symlink() && path("old").exists());
+    fs::write(path("old"), "old").unwrap();
     etmtrace!("decode", data, "-o", path("link"), "--binary-filter", "nothing").expect(1, &[]);
     assert_eq!(fs::read_to_string(path("old")).unwrap(), "old");
     etmtrace!("decode", data, "-o", path("link")).expect(0, &[]);

@@ -16,7 +16,7 @@ pub struct RecordingFile<W: Write + Seek> {
 }
 
 impl<W: Write + Seek> RecordingFile<W> {
-    /// Writes the header. perf reads an unfinished file only if all targets were added by now.
+    /// Writes the header. Unlike `etmtrace decode`, perf reads the file only once it is finished.
     pub fn new(out: W, recorder: &Recorder) -> io::Result<Self> {
         let (out, vdso) = (BufWriter::with_capacity(256 << 10, out), existing::vdso());
         let mut writer = Writer::with_vdso(out, recorder.attrs.clone(), vdso.unwrap_or_default())?;

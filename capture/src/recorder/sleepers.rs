@@ -1,6 +1,7 @@
 //! Wall-clock sampling: a thread that is off the CPU gets a sample on every tick of the period.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use crate::perf_data::{Record, Sample, SampleId};
 
@@ -24,7 +25,18 @@ pub(super) struct Sleepers {
 /// The time on the clock of a wall-clock recording.
 pub(super) fn now() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    // A time namespace shifts our clock, but not the one in the kernel's records.
+    static SHIFT: LazyLock<i64> = LazyLock::new(|| {
+        monotonic_shift(&std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default())
+            .unwrap_or(0)
+    });
+    (time.tv_sec * 1_000_000_000 + time.tv_nsec - *SHIFT) as u64
+}
+
+fn monotonic_shift(offsets: &str) -> Option<i64> {
+    let mut fields =
+        offsets.lines().find_map(|line| line.strip_prefix("monotonic"))?.split_whitespace();
+    Some(fields.next()?.parse::<i64>().ok()? * 1_000_000_000 + fields.next()?.parse::<i64>().ok()?)
 }
 
 /// A sample at the innermost frame of a call chain, which is in user space if the kernel's frames

@@ -164,6 +164,11 @@ impl Recording {
         self.protocol
     }
 
+    /// Whether its samples count the time that threads were asleep too.
+    pub fn is_wall_clock(&self) -> bool {
+        self.samples.as_ref().is_some_and(Samples::is_wall_clock)
+    }
+
     /// Its streams, some of which may be empty.
     pub fn streams(&self) -> &[Stream] {
         &self.streams

@@ -1,7 +1,7 @@
 //! `etmtrace check BINARY`
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use etmtrace_aggregate::OneLine;
@@ -16,12 +16,12 @@ use crate::input::disk_loader;
 const SURVEYED: usize = 20_000;
 
 /// Prints what the binary has, and fails with the flags to add if it lacks something.
-pub fn run(path: &Path) -> Result<()> {
+pub fn run(path: &Path, symdirs: Vec<PathBuf>) -> Result<()> {
     let bytes = FileBytes::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     let image = Image::parse(path, bytes).map_err(|reason| {
         anyhow!("{}: {reason}; name a linked executable or shared library", path.display())
     })?;
-    let loader = disk_loader(Vec::new());
+    let loader = disk_loader(symdirs);
     let symbols = Symbols::new(&image, &loader);
     let (compiler, table) = (symbols.compiler(), symbols.table());
     let surveyed = table.symbols().iter().step_by(table.symbols().len() / SURVEYED + 1);
@@ -60,7 +60,9 @@ pub fn run(path: &Path) -> Result<()> {
         _ => format!("-Wl,{flag}"),
     };
     let flags = compiler.profiling_flags();
+    let is_unread = with_lines == 0 && !functions.problems.is_empty();
     let lines = match symbols.debug_path() {
+        _ if is_unread => "unknown".into(),
         None => format!("none; add {flags}, or install its debug file"),
         Some(_) if with_lines == 0 => format!("none with function declarations; add {flags}"),
         Some(file) => format!("for {} of the code, in {}", share(with_lines, code), OneLine(file)),
@@ -76,7 +78,14 @@ pub fn run(path: &Path) -> Result<()> {
         ),
         ("Symbols", either(table.is_complete, "yes", "stripped; keep an unstripped copy".into())),
         ("Line tables", lines),
-        ("Profiling flags", either(has_flags, "yes", format!("no sign of them; add {flags}"))),
+        (
+            "Profiling flags",
+            either(
+                has_flags,
+                "yes",
+                either(is_unread, "unknown", format!("no sign of them; add {flags}")),
+            ),
+        ),
         (
             "Relocations",
             either(

@@ -99,7 +99,13 @@ pub fn run(args: &Args) -> Result<()> {
         outputs: Outputs::new(&sum.files_read),
     };
     let mut unfit = Vec::new();
-    for (name, &profile) in file_names(&chosen, format.extension()).into_iter().zip(&chosen) {
+    let mut extension = format.extension().to_owned();
+    if format == Format::Counts && folder.is_some() {
+        // A folder collects counts, so one recording's must not replace another's.
+        let all = sum.account.history.recordings.iter().copied().fold(0, u64::wrapping_add);
+        extension = format!("{all:016x}.{extension}");
+    }
+    for (name, &profile) in file_names(&chosen, &extension).into_iter().zip(&chosen) {
         let path = match (folder, output) {
             (Some(folder), _) => folder.join(name),
             (None, Some(file)) => file.to_owned(),
@@ -147,11 +153,16 @@ fn only_profile<'p>(
             let total = profiles.iter().map(|profile| profile.weight).fold(0, u64::saturating_add);
             let mut profiles = profiles.to_vec();
             profiles.sort_by_key(|profile| std::cmp::Reverse(profile.weight));
-            let lines = profiles
-                .iter()
-                .map(|p| format!("\n  {:>6}  {}", share(p.weight, total), OneLine(&p.path)));
+            let paths: BTreeSet<&Path> = profiles.iter().map(|p| p.path.as_path()).collect();
+            let has_rebuilds = paths.len() < profiles.len();
+            let lines = profiles.iter().map(|p| {
+                let id = p.identity.build_id().filter(|_| has_rebuilds);
+                let id = id.map_or(String::new(), |id| format!(" (build id {id})"));
+                format!("\n  {:>6}  {}{id}", share(p.weight, total), OneLine(&p.path))
+            });
+            let choose = if paths.len() > 1 { "choose one with --binary-filter, or " } else { "" };
             bail!(
-                "a profile holds one binary, and {} ran; choose one with --binary-filter, or give -o a folder:{}",
+                "a profile holds one binary, and {} ran; {choose}give -o a folder:{}",
                 profiles.len(),
                 lines.collect::<String>()
             )

@@ -36,6 +36,10 @@ enum Command {
     Check {
         /// The binary to check [default: check the machine]
         binary: Option<std::path::PathBuf>,
+
+        /// A folder to search for the binary's debug files; may be repeated
+        #[arg(long, value_name = "DIR", requires = "binary")]
+        symdir: Vec<std::path::PathBuf>,
     },
 }
 
@@ -48,11 +52,11 @@ fn main() -> ExitCode {
         },
         Command::Decode(args) => decode::run(&args),
         Command::Dump(args) => dump::run(&args),
-        Command::Check { binary: Some(binary) } => check_binary::run(&binary),
+        Command::Check { binary: Some(binary), symdir } => check_binary::run(&binary, symdir),
         #[cfg(target_os = "linux")]
-        Command::Check { binary: None } => check_machine::run(),
+        Command::Check { binary: None, .. } => check_machine::run(),
         #[cfg(not(target_os = "linux"))]
-        Command::Check { binary: None } => {
+        Command::Check { binary: None, .. } => {
             Err(anyhow::anyhow!("only Linux can record; name a binary to check"))
         }
     };

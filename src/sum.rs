@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use etmtrace_aggregate::{Counts, Identity, OneLine, counts_file};
+use etmtrace_aggregate::{Counts, History, Identity, OneLine, Reason, counts_file};
 use etmtrace_decode::{Cause, Decoded, Images, Loader, Options, count};
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -108,6 +108,9 @@ impl<'a> Adder<'a> {
             (history.is_sampled, history.is_wall_clock),
         )? {
             let selected = |path: &Path| self.args.selects(path);
+            if let Some(why) = missing_command(&history) {
+                self.sum.missing_command = Some(why);
+            }
             self.sum.account.add_stored(&counts, history, selected);
             self.sum.counts.extend(counts.into_iter().filter(|profile| selected(&profile.path)));
         }
@@ -146,6 +149,19 @@ impl<'a> Adder<'a> {
         }
         Ok(true)
     }
+}
+
+/// The stored loss that names one of the recorded commands as a missing binary.
+fn missing_command(history: &History) -> Option<String> {
+    let names = |reason: &Reason, path: &PathBuf, command: &Identity| match command {
+        Identity::BuildId(id) => reason.text.contains(&format!(", build id {id}")),
+        Identity::Path(command) => command == path,
+    };
+    history.losses.keys().find_map(|reason| {
+        let path = reason.missing.as_ref()?;
+        let is_command = history.commands.iter().any(|command| names(reason, path, command));
+        is_command.then(|| reason.text.clone())
+    })
 }
 
 fn count_with_progress(images: &Images<'_>, path: &Path) -> Decoded {

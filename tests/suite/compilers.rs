@@ -154,6 +154,24 @@ fn gcc_shows_the_true_counts() {
 }
 
 #[test]
+#[ignore = "needs g++ and qemu-user"]
+fn gcc_shows_the_true_counts_in_lambdas() {
+    let compile = |output: &Path| {
+        let mut command = Command::new("g++");
+        command.args(["-O2", "-g", "-o"]).arg(output).arg(tools::program("lambdas.cc"));
+        command
+    };
+    let built = Built::new(Arch::X86_64, compile);
+    let mut command = compile(&built.path("lambdas.o"));
+    command.args(["-c", "-fdump-tree-optimized=stdout"]);
+    command.arg(format!("-fauto-profile={}", built.decode("gcov").display()));
+    let dump = tools::run(&mut command).unwrap();
+    for count in [900, 750] {
+        assert!(dump.contains(&format!("[count: {count}]")), "no {count}:\n{dump}");
+    }
+}
+
+#[test]
 #[ignore = "needs qemu-user"]
 fn rustc_gets_the_true_branch_weights() {
     let rustc = |output: &Path| {

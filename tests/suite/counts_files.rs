@@ -1,7 +1,6 @@
 //! Counts files keep, merge and convert without losing anything.
 
 use std::fs;
-use std::process::Command;
 
 use etmtrace_aggregate::lines::{Body, LineCount, LineProfile, Place};
 use etmtrace_aggregate::{Counts, History, counts_file, llvm};
@@ -58,7 +57,7 @@ fn counts_convert_as_their_recording_does() {
         ("symbol-order", ""),
     ] {
         let [recorded, stored] = ["primes.data", STORED].map(|input| {
-            let mut command = Command::new(env!("CARGO_BIN_EXE_etmtrace"));
+            let mut command = etmtrace_command();
             command
                 .arg("decode")
                 .arg(sample(input))
@@ -85,7 +84,7 @@ fn merging_is_exact_in_any_order_and_counts_nothing_twice() {
     let folder = tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
     let merge = |inputs: &[&str], output: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_etmtrace"));
+        let mut command = etmtrace_command();
         Outcome::of(
             command
                 .current_dir(&folder)

@@ -171,7 +171,7 @@ fn debuginfod_is_asked_once_for_what_is_not_here() {
         listener
     });
     let decode = || {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_etmtrace"));
+        let mut command = etmtrace_command();
         command.arg("decode").arg(&counts).args(["-f", "llvm-text"]).env("no_proxy", "*");
         command
             .env("DEBUGINFOD_URLS", format!("{url}/empty {url}/full/"))

@@ -150,7 +150,7 @@ fn a_pipe_reads_the_same_from_a_file_and_from_stdin() {
     let path = corpus("intel/quipper-pipe/perf.data");
     let mut cat =
         Command::new("cat").arg(&path).stdout(std::process::Stdio::piped()).spawn().unwrap();
-    let mut piped = Command::new(env!("CARGO_BIN_EXE_etmtrace"));
+    let mut piped = etmtrace_command();
     let piped =
         Outcome::of(piped.args(["dump", "-", "--packets"]).stdin(cat.stdout.take().unwrap()))
             .expect(0, &[]);

@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 
 use gimli::{AttributeValue, DebugInfoOffset, Dwarf, Unit, UnitHeader, UnitOffset, UnitRef};
 
-use super::Name;
 use super::files::Reader;
+use super::{Compiler, Name};
 
 /// A concrete copy refers to an abstract one, and that to a declaration. Link-time optimisation
 /// adds a step or two, and only a damaged file has more.
@@ -60,9 +60,9 @@ impl<'a> Entry<'_, 'a> {
     }
 
     /// The function's name and the line that declares it.
-    pub fn origin(self) -> gimli::Result<(Name, u32)> {
+    pub fn origin(self, compiler: Compiler) -> gimli::Result<(Name, u32)> {
         let (mut linkage_name, mut name, mut line) = (None, None, None);
-        let mut next = Some(self);
+        let (mut next, mut this) = (Some(self), None);
         for _ in 0..LONGEST_CHAIN {
             let Some(entry) = next.take() else { break };
             let mut raw = entry.unit.entries_raw(Some(entry.offset))?;
@@ -75,6 +75,7 @@ impl<'a> Entry<'_, 'a> {
                     }
                     gimli::DW_AT_name => name = name.or_else(string),
                     gimli::DW_AT_decl_line => line = line.or(attribute.udata_value()),
+                    gimli::DW_AT_object_pointer => this = entry.follow(attribute.value()),
                     gimli::DW_AT_abstract_origin | gimli::DW_AT_specification => {
                         next = entry.follow(attribute.value());
                     }
@@ -84,6 +85,20 @@ impl<'a> Entry<'_, 'a> {
             next = next.filter(|_| linkage_name.is_none() || line.is_none());
         }
         let name = linkage_name.or(name).map_or(&[][..], |name| name.slice());
+        // GCC counts a lambda's lines from where its closure type is declared, and says only that.
+        let line = line.or_else(|| this.filter(|_| !compiler.is_llvm())?.class_line());
         Ok((name.into(), line.unwrap_or(0) as u32))
+    }
+
+    /// The line that declares the class which this `this` parameter points to.
+    fn class_line(mut self) -> Option<u64> {
+        for _ in 0..LONGEST_CHAIN {
+            let entry = self.unit.entry(self.offset).ok()?;
+            if matches!(entry.tag(), gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type) {
+                return entry.attr(gimli::DW_AT_decl_line)?.udata_value();
+            }
+            self = self.follow(entry.attr_value(gimli::DW_AT_type)?)?;
+        }
+        None
     }
 }

@@ -111,7 +111,7 @@ fn inline_trees<'a>(
                 let key = (std::ptr::from_ref(origin.unit.unit), origin.offset);
                 let (name, declared) = match origins.get(&key) {
                     Some(known) => known.clone(),
-                    None => origins.entry(key).or_insert(origin.origin()?).clone(),
+                    None => origins.entry(key).or_insert(origin.origin(compiler)?).clone(),
                 };
                 let number = |name| entry.attr(name).and_then(|at| at.udata_value()).unwrap_or(0);
                 let call = Position {
@@ -124,7 +124,7 @@ fn inline_trees<'a>(
                 (index, function.scopes.len() - 1)
             }
             None => {
-                let (name, declared) = here.origin()?;
+                let (name, declared) = here.origin(compiler)?;
                 let scopes = vec![Scope { name, declared, caller: None }];
                 let ranges = addresses.filter(|range| wanted.is_kept(range.start.0)).collect();
                 found.push((

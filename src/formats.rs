@@ -6,8 +6,8 @@ use clap::ValueEnum;
 use etmtrace_aggregate::lines::{Dialect, LineProfile};
 use etmtrace_aggregate::symbols::Symbols;
 use etmtrace_aggregate::{
-    BoltProfile, Execution, OneLine, Profile, Scale, SymbolOrder, Unfit, autofdo, counts_file,
-    gcov, llvm,
+    BoltProfile, Execution, History, OneLine, Profile, Scale, SymbolOrder, Unfit, autofdo,
+    counts_file, gcov, llvm,
 };
 use etmtrace_decode::{Image, Loader};
 use indicatif::HumanCount;
@@ -206,7 +206,17 @@ impl Writer<'_> {
         })?;
         if id.is_none() && path.is_none() {
             let (recorded, used) = (OneLine(&profile.path), OneLine(&image.path));
-            say(format_args!("Note: {recorded} has no build id, so {used} was used unchecked"));
+            match self.sum.account.history.checksums.get(&profile.path) {
+                Some(&checksum) if checksum == History::checksum(&image) => {}
+                Some(_) => {
+                    return Err(Failure::Unfit(format!(
+                        "{used} is not the build that was counted; pass --symdir with a folder that holds that build"
+                    )));
+                }
+                None => say(format_args!(
+                    "Note: {recorded} has no build id, so {used} was used unchecked"
+                )),
+            }
         }
         refuse_input(output, std::slice::from_ref(&image.path))?;
         Ok(image)

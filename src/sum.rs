@@ -61,6 +61,18 @@ impl Sum {
         }
         Ok(adder.sum)
     }
+
+    /// Binaries without a build id are added up by path, so a path must hold one build only.
+    fn note_build(&mut self, input: &Path, binary: &Path, checksum: u32) -> Result<()> {
+        let known = self.account.history.checksums.entry(binary.to_owned()).or_insert(checksum);
+        ensure!(
+            *known == checksum,
+            "{} counts another build of {} than the inputs before it; decode them apart, and link with --build-id to keep builds apart",
+            OneLine(input),
+            OneLine(binary)
+        );
+        Ok(())
+    }
 }
 
 impl<'a> Adder<'a> {
@@ -92,13 +104,21 @@ impl<'a> Adder<'a> {
             if let Ok(image) = images.get(id) {
                 sum.files_read.push(image.path.clone());
                 sum.found.insert(Identity::of(&images, id), image.path.clone());
+                let binary = recording.binary(id);
+                if is_identified
+                    && binary.is_unverifiable()
+                    && image.build_id.is_none()
+                    && selected(&binary.path)
+                {
+                    sum.note_build(path, &binary.path, History::checksum(image))?;
+                }
             }
         }
         Ok(())
     }
 
     fn add_counts(&mut self, path: &'a Path, bytes: &[u8]) -> Result<()> {
-        let (counts, history) =
+        let (counts, mut history) =
             counts_file::read(bytes).with_context(|| path.display().to_string())?;
         self.sum.files_read.push(path.to_owned());
         let source = Source { path, checksum: bytes.last_chunk().copied() };
@@ -108,6 +128,11 @@ impl<'a> Adder<'a> {
             (history.is_sampled, history.is_wall_clock),
         )? {
             let selected = |path: &Path| self.args.selects(path);
+            for (binary, checksum) in std::mem::take(&mut history.checksums) {
+                if selected(&binary) {
+                    self.sum.note_build(path, &binary, checksum)?;
+                }
+            }
             if let Some(why) = missing_command(&history) {
                 self.sum.missing_command = Some(why);
             }

@@ -67,6 +67,10 @@ pub fn write(counts: &Counts, history: &History, out: &mut impl Write) -> io::Re
         file.numbers([count]);
     });
     file.list(counts.profiles(), Writer::profile);
+    file.list(&history.checksums, |file, (path, &checksum)| {
+        file.path(path);
+        file.numbers([checksum.into()]);
+    });
     out.write_all(&file.0)?;
     out.write_all(&crc32fast::hash(&file.0).to_le_bytes())
 }
@@ -200,7 +204,7 @@ impl<'a> Reader<'a> {
 
     fn file(mut self) -> Option<(Counts, History)> {
         let kind = self.number().filter(|&kind| kind < 3)?;
-        let history = History {
+        let mut history = History {
             is_sampled: kind > 0,
             is_wall_clock: kind == 2,
             trace_bytes: self.number()?,
@@ -213,8 +217,11 @@ impl<'a> Reader<'a> {
                 Some((reason, Loss { gaps: file.number()?, bytes: file.number()? }))
             })?,
             suspects: self.list(|file| Some((file.text()?, file.number()?)))?,
+            ..History::default()
         };
         let counts = self.list(Self::profile)?;
+        history.checksums =
+            self.list(|file| Some((file.path()?, file.number()?.try_into().ok()?)))?;
         self.0.is_empty().then_some((counts, history))
     }
 
@@ -291,6 +298,7 @@ mod tests {
                 commands: profiles.iter().map(|profile| profile.identity.clone()).collect(),
                 trace_bytes: b,
                 losses: [(reason, Loss { gaps: a, bytes: b })].into(),
+                checksums: [(text.clone().into(), b as u32)].into(),
                 suspects: [(text, a)].into(),
             };
             (profiles.into_iter().collect(), history)

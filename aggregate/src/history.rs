@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use etmtrace_decode::Loss;
+use etmtrace_decode::{Image, Loss};
 
 use crate::Identity;
 
@@ -35,14 +35,24 @@ pub struct History {
     pub losses: BTreeMap<Reason, Loss>,
     /// What was decoded but is in doubt, and how often.
     pub suspects: BTreeMap<String, u64>,
+    /// The [checksum](History::checksum) of each binary that has no build id, by recorded path.
+    pub checksums: BTreeMap<PathBuf, u32>,
 }
 
 impl History {
+    /// What tells builds apart that have no build id: the CRC-32 of their code.
+    pub fn checksum(image: &Image) -> u32 {
+        let mut checksum = crc32fast::Hasher::new();
+        image.all_code().for_each(|code| checksum.update(code));
+        checksum.finalize()
+    }
+
     /// Adds the history of other recordings of the same kind.
     pub fn add(&mut self, other: Self) {
         (self.is_sampled, self.is_wall_clock) = (other.is_sampled, other.is_wall_clock);
         self.recordings.extend(other.recordings);
         self.commands.extend(other.commands);
+        self.checksums.extend(other.checksums);
         self.trace_bytes = self.trace_bytes.saturating_add(other.trace_bytes);
         other.losses.into_iter().for_each(|(reason, loss)| self.add_loss(reason, loss));
         for (suspect, count) in other.suspects {

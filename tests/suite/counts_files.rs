@@ -4,10 +4,10 @@ use std::fs;
 
 use etmtrace_aggregate::lines::{Body, LineCount, LineProfile, Place};
 use etmtrace_aggregate::{Counts, History, counts_file, llvm};
-use etmtrace_fixtures::{EtmSetup, Sink, Unit};
+use etmtrace_fixtures::{Arch, EtmSetup, Sink, Unit};
 use tempfile::tempdir;
 
-use crate::built::{entries_in, tool};
+use crate::built::{Built, entries_in, tool};
 use crate::generated::record_synthetic;
 use crate::support::*;
 
@@ -108,6 +108,10 @@ fn merging_is_exact_in_any_order_and_counts_nothing_twice() {
     merged(&["b"], "parts/b");
     assert!(merged(&["parts"], "out") == all && merged(&["b", "parts/ca"], "out") == all);
     assert!(merged(&["abc", "out"], "twice") == all);
+    for input in ["a", "b", "c", "a"] {
+        merge(&[input], "collected/").expect(0, &[]);
+    }
+    assert!(merged(&["collected"], "out") == all);
     merge(&["abc", "parts/b"], "no").expect(1, &["parts/b and abc share a recording"]);
     merge(&["abc"], "abc").expect(1, &["also an input"]);
     merge(&["abc", sample("fields.v1.counts").to_str().unwrap()], "no")
@@ -122,6 +126,36 @@ fn merging_is_exact_in_any_order_and_counts_nothing_twice() {
     .unwrap();
     merge(&["empty"], "no").expect(1, &[]);
     assert!(!path("no").exists());
+}
+
+#[test]
+fn stored_counts_know_that_their_command_is_missing() {
+    let (counts, mut history) =
+        counts_file::read(&fs::read(sample("fields.v1.counts")).unwrap()).unwrap();
+    history.commands = [etmtrace_aggregate::Identity::Path("/lib/b".into())].into();
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    counts_file::write(&counts, &history, &mut file).unwrap();
+    etmtrace!("decode", file.path()).expect(1, &["recorded command has no profile", "/lib/b"]);
+}
+
+#[test]
+#[ignore = "needs clang-19, llvm-19 and qemu-user"]
+fn builds_without_an_id_are_not_mixed() {
+    let built = Built::with_clang(Arch::Aarch64, &["-Wl,--build-id=none"]);
+    let other = Built::with_clang(Arch::Aarch64, &["-Wl,--build-id=none", "-O0"]);
+    let (whole, text) = (built.path("whole"), built.text());
+    // Counted against a stripped copy, converted against the whole one.
+    fs::copy(&built.program, &whole).unwrap();
+    tool!("llvm-strip-19", built.program);
+    let counts = built.decode("counts");
+    fs::rename(&whole, &built.program).unwrap();
+    assert_eq!(etmtrace!("decode", counts, "-f", "llvm-text").expect(0, &[]).stdout, text);
+
+    fs::copy(&other.program, &built.program).unwrap();
+    etmtrace!("decode", counts, "-f", "llvm-text").expect(1, &["not the build that was counted"]);
+    let data = built.path("rebuilt.data");
+    etmtrace_fixtures::profiles::record(Arch::Aarch64, &built.program, &[], &data).unwrap();
+    etmtrace!("decode", counts, data).expect(1, &["another build of", "--build-id"]);
 }
 
 #[test]

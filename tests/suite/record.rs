@@ -225,6 +225,7 @@ fn status_and_stdio_pass_through_and_the_last_recording_is_kept() {
         ("-F 0 -- touch ran", 1, "between 1 and"),
         ("-a --per-thread -- touch ran", 1, "--per-thread cannot record whole CPUs"),
         ("-o absent/perf.data -- touch ran", 1, "cannot write absent/perf.data"),
+        ("-o absent/ -- touch ran", 1, "names a folder"),
         ("-o - -- touch ran", 1, "give -o a file"),
         ("--duration soon -a", 2, "500ms"),
         ("", 2, "COMMAND"),

@@ -139,6 +139,14 @@ impl Image {
         self.bytes.get(offset.0 as usize..self.segment(offset)?.offsets.end as usize)
     }
 
+    /// Each part of the file that holds code, without the ELF header, which stripping changes.
+    pub fn all_code(&self) -> impl Iterator<Item = &[u8]> {
+        const HEADER: u64 = 64;
+        self.segments
+            .iter()
+            .filter_map(|part| self.code(FileOffset(part.offsets.start.max(HEADER))))
+    }
+
     /// The link-time address of the code at `offset`.
     pub fn address(&self, offset: FileOffset) -> Option<ElfAddress> {
         let segment = self.segment(offset)?;

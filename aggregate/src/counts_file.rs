@@ -293,12 +293,12 @@ mod tests {
                 Reason { text: text.clone(), remedy: None, missing: Some(text.clone().into()) };
             let history = History {
                 is_sampled: true,
-                is_wall_clock: a % 2 == 1,
+                is_wall_clock: true,
                 recordings: [a].into(),
                 commands: profiles.iter().map(|profile| profile.identity.clone()).collect(),
                 trace_bytes: b,
                 losses: [(reason, Loss { gaps: a, bytes: b })].into(),
-                checksums: [(text.clone().into(), b as u32)].into(),
+                checksums: [(text.clone().into(), crc32fast::hash(text.as_bytes()))].into(),
                 suspects: [(text, a)].into(),
             };
             (profiles.into_iter().collect(), history)

@@ -47,7 +47,7 @@ impl History {
         checksum.finalize()
     }
 
-    /// Adds the history of other recordings of the same kind.
+    /// Adds the history of other recordings of the same kind, with the same checksum for each path.
     pub fn add(&mut self, other: Self) {
         (self.is_sampled, self.is_wall_clock) = (other.is_sampled, other.is_wall_clock);
         self.recordings.extend(other.recordings);

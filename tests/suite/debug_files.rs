@@ -83,6 +83,7 @@ fn split_dwarf_is_found_in_a_package_or_a_symdir() {
         etmtrace!("decode", built.data, "-f", "llvm-text")
             .expect(1, &["ratios.dwo is missing", "--symdir"]);
         etmtrace!("check", built.program).expect(1, &["ratios.dwo is missing"]);
+        etmtrace!("check", built.program, "--symdir", built.path("away")).expect(0, &[]);
         let found =
             etmtrace!("decode", built.data, "-f", "llvm-text", "--symdir", built.path("away"));
         assert_eq!(found.expect(0, &[]).stdout, expected);

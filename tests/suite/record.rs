@@ -209,7 +209,7 @@ fn wall_clock_samples_blocked_threads_where_they_sleep() {
         .expect(0, &[]);
     assert!((98..200).contains(&sleeping()), "{}", sleeping());
 
-    bench.record(User::Root, "-o cpu.data -- true").expect(0, &[]);
+    bench.record(User::Root, "-o cpu.data -- ./busy clock 1 200").expect(0, &[]);
     etmtrace!("decode", bench.path("perf.data"), bench.path("cpu.data"))
         .expect(1, &["wall-clock and CPU samples cannot be added"]);
 }

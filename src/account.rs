@@ -127,6 +127,18 @@ impl Account {
         !self.history.losses.is_empty()
     }
 
+    /// Why a recorded command's own code could not be decoded, if it ran and could not.
+    pub fn missing_command(&self) -> Option<&str> {
+        self.history.losses.keys().find_map(|reason| {
+            let path = reason.missing.as_ref()?;
+            let is_named = |command: &Identity| match command {
+                Identity::BuildId(id) => reason.text.contains(&format!(", build id {id}")),
+                Identity::Path(command) => command == path,
+            };
+            self.history.commands.iter().any(is_named).then_some(reason.text.as_str())
+        })
+    }
+
     /// The cause of an empty result, and its remedy.
     pub fn why_empty(&self) -> String {
         let worst = self.history.losses.iter().max_by_key(|(_, loss)| loss.bytes);

@@ -79,7 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
         (_, Some(_)) => profiles,
         (_, None) => {
-            match sum.missing_command.as_ref().filter(|_| args.input.binary_filter.is_none()) {
+            match sum.account.missing_command().filter(|_| args.input.binary_filter.is_none()) {
                 // A library's profile must not pass for the program's.
                 Some(why)
                     if !profiles.iter().any(|profile| commands.contains(&profile.identity)) =>

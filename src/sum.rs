@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use etmtrace_aggregate::{Counts, History, Identity, OneLine, Reason, counts_file};
-use etmtrace_decode::{Cause, Decoded, Images, Loader, Options, count};
+use etmtrace_aggregate::{Counts, History, Identity, OneLine, counts_file};
+use etmtrace_decode::{Decoded, Images, Loader, Options, count};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::account::{Account, describe};
+use crate::account::Account;
 use crate::input::{Input, InputArgs, Opened};
 
 /// What all the inputs add up to.
@@ -19,8 +19,6 @@ pub struct Sum {
     pub files_read: Vec<PathBuf>,
     /// Where decoding found each binary.
     pub found: BTreeMap<Identity, PathBuf>,
-    /// Why a recorded command's own code could not be decoded, if it ran and could not.
-    pub missing_command: Option<String>,
 }
 
 /// An input that has been added. A counts file has its checksum.
@@ -93,13 +91,6 @@ impl<'a> Adder<'a> {
         sum.counts.add(&images, &decoded, selected);
         sum.account.add(&images, &decoded, selected);
         sum.account.history.recordings.extend(fingerprint);
-        if let Some(cause) = recording
-            .command()
-            .map(Cause::NoImage)
-            .filter(|&cause| decoded.losses.get(cause).gaps > 0)
-        {
-            sum.missing_command = Some(describe(cause, &images));
-        }
         for (id, _) in decoded.weights() {
             if let Ok(image) = images.get(id) {
                 sum.files_read.push(image.path.clone());
@@ -132,9 +123,6 @@ impl<'a> Adder<'a> {
                 if selected(&binary) {
                     self.sum.note_build(path, &binary, checksum)?;
                 }
-            }
-            if let Some(why) = missing_command(&history) {
-                self.sum.missing_command = Some(why);
             }
             self.sum.account.add_stored(&counts, history, selected);
             self.sum.counts.extend(counts.into_iter().filter(|profile| selected(&profile.path)));
@@ -174,19 +162,6 @@ impl<'a> Adder<'a> {
         }
         Ok(true)
     }
-}
-
-/// The stored loss that names one of the recorded commands as a missing binary.
-fn missing_command(history: &History) -> Option<String> {
-    let names = |reason: &Reason, path: &PathBuf, command: &Identity| match command {
-        Identity::BuildId(id) => reason.text.contains(&format!(", build id {id}")),
-        Identity::Path(command) => command == path,
-    };
-    history.losses.keys().find_map(|reason| {
-        let path = reason.missing.as_ref()?;
-        let is_command = history.commands.iter().any(|command| names(reason, path, command));
-        is_command.then(|| reason.text.clone())
-    })
 }
 
 fn count_with_progress(images: &Images<'_>, path: &Path) -> Decoded {
